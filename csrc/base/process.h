@@ -1,0 +1,17 @@
+#pragma once
+
+namespace torch_pjrt {
+
+// From now on, a forked child knows that it is one.
+void watch_for_forks();
+// Such a child has none of our threads and may have inherited their locks: it must touch nothing.
+bool is_forked_child();
+
+// A process-wide object that is never destroyed, since threads may still use it during exit.
+template <typename T>
+T& immortal() {
+  static T* const instance = new T();
+  return *instance;
+}
+
+}  // namespace torch_pjrt

@@ -1,0 +1,319 @@
+#include "hlo/arrays.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/text.h"
+#include "hlo/elementwise.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+constexpr std::string_view kFullPrecision =
+    "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+
+Ops emit_reduction(std::string_view name, const Ops& arrays, const Ops& identities,
+                   const Dims& dims, const std::string& attributes, const CombineMany& combine) {
+  Ops operands = arrays;
+  operands.insert(operands.end(), identities.begin(), identities.end());
+  std::vector<Type> types;
+  for (Op x : arrays) types.push_back({x.dtype(), dims});
+  std::vector<DType> parameters;
+  for (Op operand : operands) parameters.push_back(operand.dtype());
+  Builder& builder = arrays[0].builder();
+  return builder.emit_many(name, operands, types, attributes, builder.region(parameters, combine));
+}
+
+void fill_defaults(Window& window, size_t rank) {
+  for (Dims* ones : {&window.strides, &window.input_dilation, &window.window_dilation}) {
+    ones->resize(rank, 1);
+  }
+  window.low.resize(rank, 0);
+  window.high.resize(rank, 0);
+}
+
+int64_t dilated(int64_t size, int64_t dilation) {
+  return size == 0 ? 0 : (size - 1) * dilation + 1;
+}
+
+int64_t window_count(const Window& window, int64_t axis, int64_t input, int64_t size) {
+  const int64_t room = window.low[axis] + dilated(input, window.input_dilation[axis]) +
+                       window.high[axis] - dilated(size, window.window_dilation[axis]);
+  return room < 0 ? 0 : room / window.strides[axis] + 1;
+}
+
+std::string strides_and_padding(const Window& window) {
+  const std::string pairs = join(range(0, std::ssize(window.low)), ", ", [&](int64_t axis) {
+    return cat('[', window.low[axis], ", ", window.high[axis], ']');
+  });
+  return cat("window_strides = ", array_attribute(window.strides), ", padding = dense<[", pairs,
+             "]> : tensor<", window.low.size(), "x2xi64>");
+}
+
+// Such as "[b, f, 0, 1]".
+std::string layout_of(ConvolutionAxes axes, int64_t rank, const char* batch, const char* feature) {
+  int64_t spatial = 0;
+  const std::string labels = join(range(0, rank), ", ", [&](int64_t axis) -> std::string {
+    if (axis == axes.batch) return batch;
+    return axis == axes.feature ? feature : std::to_string(spatial++);
+  });
+  return '[' + labels + ']';
+}
+
+}  // namespace
+
+Op full(Builder& builder, const Type& type, double value) {
+  return broadcast_to(builder.real(value, type.dtype), type.dims);
+}
+
+Op iota(Builder& builder, const Type& type, int64_t axis) {
+  return builder.emit("stablehlo.iota", {}, type, cat("iota_dimension = ", axis, " : i64"));
+}
+
+Dims broadcast_dims(const Dims& a, const Dims& b) {
+  if (a.size() < b.size()) return broadcast_dims(b, a);
+  Dims out = a;
+  for (size_t i = 0; i < b.size(); ++i) {
+    int64_t& size = out[a.size() - b.size() + i];
+    if (size == 1) size = b[i];
+  }
+  return out;
+}
+
+Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes) {
+  if (x.dims() == dims && std::ranges::is_sorted(axes)) return x;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (axes.at(axis) < 0 || (x.dim(axis) != 1 && x.dim(axis) != dims.at(axes[axis]))) {
+      throw std::invalid_argument(
+          cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
+    }
+  }
+  return x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
+                          "broadcast_dimensions = " + array_attribute(axes));
+}
+
+Op broadcast_to(Op x, const Dims& dims) {
+  return broadcast_in_dim(x, dims, range(std::ssize(dims) - x.rank(), std::ssize(dims)));
+}
+
+Op reshape(Op x, const Dims& dims) {
+  if (x.dims() == dims) return x;
+  if (x.numel() != product(dims)) {
+    throw std::invalid_argument(cat("cannot reshape [", join(x.dims()), "] to [", join(dims), "]"));
+  }
+  return x.builder().emit("stablehlo.reshape", {x}, {x.dtype(), dims});
+}
+
+Op flatten(Op x) { return reshape(x, {x.numel()}); }
+
+Op transpose(Op x, const Dims& permutation) {
+  if (std::ranges::is_sorted(permutation)) return x;
+  return x.builder().emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
+                          "permutation = " + array_attribute(permutation));
+}
+
+Op reverse(Op x, const Dims& axes) {
+  if (axes.empty()) return x;
+  return x.builder().emit("stablehlo.reverse", {x}, x.type(),
+                          "dimensions = " + array_attribute(axes));
+}
+
+Op concatenate(const Ops& parts, int64_t axis) {
+  if (parts.size() == 1) return parts[0];
+  Type type = parts.at(0).type();
+  type.dims.at(axis) = 0;
+  for (Op part : parts) type.dims[axis] += part.dim(axis);
+  return parts[0].builder().emit("stablehlo.concatenate", parts, type,
+                                 cat("dimension = ", axis, " : i64"));
+}
+
+Op slice(Op x, const Dims& starts, const Dims& limits, Dims strides) {
+  strides.resize(x.rank(), 1);
+  Dims dims;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    dims.push_back((limits[i] - starts[i] + strides[i] - 1) / strides[i]);
+  }
+  if (dims == x.dims()) return x;
+  return x.builder().emit("stablehlo.slice", {x}, {x.dtype(), dims},
+                          cat("start_indices = ", array_attribute(starts), ", limit_indices = ",
+                              array_attribute(limits), ", strides = ", array_attribute(strides)));
+}
+
+Op slice_axis(Op x, int64_t axis, int64_t start, int64_t length) {
+  Dims starts(x.rank(), 0);
+  Dims limits = x.dims();
+  starts.at(axis) = start;
+  limits.at(axis) = start + length;
+  return slice(x, starts, limits);
+}
+
+Op pad(Op x, Op filler, const Dims& low, const Dims& high, Dims interior) {
+  interior.resize(x.rank(), 0);
+  const Dims none(x.rank(), 0);
+  if (low == none && high == none && interior == none) return x;
+  Dims dims;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    dims.push_back(low[i] + dilated(x.dim(i), interior[i] + 1) + high[i]);
+  }
+  return x.builder().emit("stablehlo.pad", {x, filler}, {x.dtype(), dims},
+                          cat("edge_padding_low = ", array_attribute(low),
+                              ", edge_padding_high = ", array_attribute(high),
+                              ", interior_padding = ", array_attribute(interior)));
+}
+
+Op dynamic_slice(Op x, const Ops& starts, const Dims& sizes) {
+  if (sizes == x.dims()) return x;
+  Ops operands = {x};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return x.builder().emit("stablehlo.dynamic_slice", operands, {x.dtype(), sizes},
+                          "slice_sizes = " + array_attribute(sizes));
+}
+
+Op dynamic_update_slice(Op x, Op update, const Ops& starts) {
+  if (update.dims() == x.dims()) return update;
+  Ops operands = {x, update};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return x.builder().emit("stablehlo.dynamic_update_slice", operands, x.type());
+}
+
+Op bitcast(Op x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  Dims dims = x.dims();
+  if (size_of(dtype) < size_of(x.dtype())) dims.push_back(size_of(x.dtype()) / size_of(dtype));
+  if (size_of(dtype) > size_of(x.dtype())) dims.pop_back();
+  return x.builder().emit("stablehlo.bitcast_convert", {x}, {dtype, dims});
+}
+
+Op gather(Op x, Op indices) {
+  const int64_t indexed = indices.dim(-1);
+  const int64_t batch = indices.rank() - 1;
+  const Dims rest = pick(x.dims(), range(indexed, x.rank()));
+  const Type type{x.dtype(), joined(pick(indices.dims(), range(0, batch)), rest)};
+  const std::string leading = join(range(0, indexed));
+  return x.builder().emit(
+      "stablehlo.gather", {x, indices}, type,
+      cat("dimension_numbers = #stablehlo.gather<offset_dims = [", join(range(batch, type.rank())),
+          "], collapsed_slice_dims = [", leading, "], start_index_map = [", leading,
+          "], index_vector_dim = ", batch,
+          ">, slice_sizes = ", array_attribute(joined(Dims(indexed, 1), rest))));
+}
+
+Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
+  const int64_t batch = indices.rank() - 1;
+  const std::string leading = join(range(0, indices.dim(-1)));
+  return x.builder().emit(
+      "stablehlo.scatter", {x, indices, updates}, x.type(),
+      cat("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [",
+          join(range(batch, updates.rank())), "], inserted_window_dims = [", leading,
+          "], scatter_dims_to_operand_dims = [", leading, "], index_vector_dim = ", batch, ">"),
+      x.builder().region({x.dtype(), x.dtype()},
+                         [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; }));
+}
+
+Ops reduce(const Ops& arrays, const Ops& identities, const Dims& axes, const CombineMany& combine) {
+  if (axes.empty()) return arrays;
+  const Dims dims = pick(arrays[0].dims(), other_axes(arrays[0].rank(), axes));
+  return emit_reduction("stablehlo.reduce", arrays, identities, dims,
+                        "dimensions = " + array_attribute(axes), combine);
+}
+
+Op reduce(Op x, Op identity, const Dims& axes, const Combine& combine) {
+  return reduce(Ops{x}, Ops{identity}, axes,
+                [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; })[0];
+}
+
+Op reduce_sum(Op x, const Dims& axes) {
+  return reduce(x, x.builder().real(0, x.dtype()), axes, std::plus<>());
+}
+
+Op reduce_max(Op x, const Dims& axes) {
+  return reduce(x, lowest(x.builder(), x.dtype()), axes, maximum);
+}
+
+Op reduce_min(Op x, const Dims& axes) {
+  return reduce(x, highest(x.builder(), x.dtype()), axes, minimum);
+}
+
+Op keep_axes(Op reduced, const Dims& axes) {
+  Dims dims(reduced.rank() + axes.size(), 1);
+  const Dims kept = other_axes(std::ssize(dims), axes);
+  for (int64_t i = 0; i < reduced.rank(); ++i) dims[kept[i]] = reduced.dim(i);
+  return reshape(reduced, dims);
+}
+
+Ops reduce_window(const Ops& arrays, const Ops& identities, const Dims& sizes, Window window,
+                  const CombineMany& combine) {
+  fill_defaults(window, sizes.size());
+  Dims dims;
+  for (int64_t i = 0; i < std::ssize(sizes); ++i) {
+    dims.push_back(window_count(window, i, arrays[0].dim(i), sizes[i]));
+  }
+  return emit_reduction(
+      "stablehlo.reduce_window", arrays, identities, dims,
+      cat("window_dimensions = ", array_attribute(sizes), ", ", strides_and_padding(window),
+          ", base_dilations = ", array_attribute(window.input_dilation),
+          ", window_dilations = ", array_attribute(window.window_dilation)),
+      combine);
+}
+
+Op sum_window(Op x, const Dims& sizes, const Window& window) {
+  return reduce_window({x}, {x.builder().real(0, x.dtype())}, sizes, window,
+                       [](const Ops& pair) { return Ops{pair[0] + pair[1]}; })[0];
+}
+
+Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, const Dims& batch) {
+  if (a.dtype() != b.dtype()) {
+    throw std::invalid_argument(cat("expected factors of one dtype, got ", name_of(a.dtype()),
+                                    " and ", name_of(b.dtype())));
+  }
+  const Dims a_free = pick(a.dims(), other_axes(a.rank(), joined(batch, a_contracted)));
+  const Dims b_free = pick(b.dims(), other_axes(b.rank(), joined(batch, b_contracted)));
+  return a.builder().emit(
+      "stablehlo.dot_general", {a, b},
+      {math_type_of(a.dtype()), joined(joined(pick(a.dims(), batch), a_free), b_free)},
+      cat("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [", join(batch),
+          "], rhs_batching_dimensions = [", join(batch), "], lhs_contracting_dimensions = [",
+          join(a_contracted), "], rhs_contracting_dimensions = [", join(b_contracted), "]>, ",
+          kFullPrecision));
+}
+
+Op convolution(Op x, Op kernel, Convolution how) {
+  const int64_t rank = x.rank();
+  const auto spatial = [&](ConvolutionAxes axes) {
+    return other_axes(rank, {axes.batch, axes.feature});
+  };
+  fill_defaults(how.window, rank - 2);
+  Dims dims(rank);
+  dims[how.output.batch] = x.dim(how.input.batch) / how.batch_groups;
+  dims[how.output.feature] = kernel.dim(how.kernel.batch);
+  for (int64_t i = 0; i < rank - 2; ++i) {
+    dims[spatial(how.output)[i]] = window_count(how.window, i, x.dim(spatial(how.input)[i]),
+                                                kernel.dim(spatial(how.kernel)[i]));
+  }
+  return x.builder().emit(
+      "stablehlo.convolution", {x, kernel}, {x.dtype(), dims},
+      cat("dimension_numbers = #stablehlo.conv<", layout_of(how.input, rank, "b", "f"), "x",
+          layout_of(how.kernel, rank, "o", "i"), "->", layout_of(how.output, rank, "b", "f"), ">, ",
+          strides_and_padding(how.window),
+          ", lhs_dilation = ", array_attribute(how.window.input_dilation),
+          ", rhs_dilation = ", array_attribute(how.window.window_dilation),
+          ", feature_group_count = ", how.feature_groups,
+          " : i64, batch_group_count = ", how.batch_groups, " : i64, ", kFullPrecision));
+}
+
+Ops custom_call(const Ops& operands, const CustomCall& call) {
+  const std::string aliases =
+      join(call.operand_to_result_aliases, ", ", [&](std::pair<int, int> alias) {
+        return cat("#stablehlo.output_operand_alias<output_tuple_indices = [",
+                   call.results.size() == 1 ? "" : std::to_string(alias.second),
+                   "], operand_index = ", alias.first, ", operand_tuple_indices = []>");
+      });
+  return operands.at(0).builder().emit_many(
+      "stablehlo.custom_call", operands, call.results,
+      cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
+          call.config.empty() ? "" : "config = " + array_attribute(call.config),
+          "}, has_side_effect = ", call.has_side_effect ? "true" : "false",
+          ", output_operand_aliases = [", aliases, "]"));
+}
+
+}  // namespace torch_pjrt::hlo

@@ -1,0 +1,138 @@
+#include "hlo/builder.h"
+
+#include <array>
+#include <bit>
+#include <charconv>
+#include <cmath>
+#include <stdexcept>
+#include <utility>
+
+#include "base/text.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+std::string text_of(const Type& type) {
+  static constexpr std::array kElements = {"i1",   "i8",   "i16",  "i32",          "i64",
+                                           "ui8",  "ui16", "ui32", "ui64",         "f16",
+                                           "bf16", "f32",  "f64",  "complex<f32>", "complex<f64>"};
+  std::string out = "tensor<";
+  for (int64_t dim : type.dims) out += std::to_string(dim) + 'x';
+  return out + kElements.at(static_cast<size_t>(type.dtype)) + '>';
+}
+
+std::string names_of(const Ops& ops) {
+  return join(ops, ", ", [](Op op) { return op.name(); });
+}
+
+std::string types_of(const Ops& ops) {
+  return join(ops, ", ", [](Op op) { return text_of(op.type()); });
+}
+
+std::string declaration_of(Op op) { return op.name() + ": " + text_of(op.type()); }
+
+template <typename Bits, typename Float>
+std::string float_literal(Float value) {
+  if (!std::isfinite(value)) return cat("0x", std::hex, std::bit_cast<Bits>(value));
+  std::array<char, 32> digits{};
+  const auto written = std::to_chars(digits.begin(), digits.end(), value,
+                                     std::chars_format::scientific, sizeof(Float) == 4 ? 8 : 16);
+  return {digits.data(), written.ptr};
+}
+
+// Wraps `value` around to the width of `dtype`, as a C++ conversion does.
+std::string integer_literal(int64_t value, DType dtype) {
+  if (dtype == DType::kBool) return value != 0 ? "true" : "false";
+  const int64_t unused_bits = 64 - 8 * size_of(dtype);
+  const uint64_t high = static_cast<uint64_t>(value) << unused_bits;
+  return is_signed_integer(dtype) ? std::to_string(static_cast<int64_t>(high) >> unused_bits)
+                                  : std::to_string(high >> unused_bits);
+}
+
+}  // namespace
+
+Builder& Op::builder() const {
+  if (builder_ == nullptr) throw std::logic_error("an absent value was used in a program");
+  return *builder_;
+}
+
+const Type& Op::type() const { return builder().definitions_[id_].type; }
+
+std::optional<int64_t> Op::known_integer() const { return builder().definitions_[id_].integer; }
+
+Op Builder::define(const Type& type) {
+  definitions_.push_back({.type = type});
+  return {this, definitions_.size() - 1};
+}
+
+Op Builder::parameter(const Type& type, std::optional<size_t> donated_to) {
+  const Op op = define(type);
+  parameters_.push_back(declaration_of(op));
+  if (donated_to) parameters_.back() += cat(" {tf.aliasing_output = ", *donated_to, " : i32}");
+  return op;
+}
+
+Op Builder::constant(const std::string& literal, const Type& type) {
+  return emit("stablehlo.constant", {}, type, "value = dense<" + literal + "> : " + text_of(type));
+}
+
+Op Builder::integer(int64_t value, DType dtype) {
+  const Op op = is_inexact(dtype) ? real(static_cast<double>(value), dtype)
+                                  : constant(integer_literal(value, dtype), {dtype, {}});
+  definitions_.back().integer = value;
+  return op;
+}
+
+Op Builder::real(double value, DType dtype) {
+  if (!is_inexact(dtype)) return integer(static_cast<int64_t>(value), dtype);
+  if (is_half(dtype)) return emit("stablehlo.convert", {real(value, DType::kF32)}, {dtype, {}});
+  const std::string literal = real_of(dtype) == DType::kF32
+                                  ? float_literal<uint32_t>(static_cast<float>(value))
+                                  : float_literal<uint64_t>(value);
+  return constant(is_complex(dtype) ? '(' + literal + ", 0.0)" : literal, {dtype, {}});
+}
+
+Op Builder::integers(const Dims& values) {
+  return constant(values.empty() ? "" : '[' + join(values) + ']',
+                  {DType::kI64, {std::ssize(values)}});
+}
+
+Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
+                       std::string_view attributes, std::string_view regions) {
+  Ops defined;
+  for (const Type& type : results) defined.push_back(define(type));
+  body_ += "    ";
+  if (!defined.empty()) body_ += names_of(defined) + " = ";
+  body_.append("\"").append(name).append("\"(").append(names_of(operands)).append(")");
+  if (!regions.empty()) body_.append(" (").append(regions).append(")");
+  if (!attributes.empty()) body_.append(" {").append(attributes).append("}");
+  body_ += " : (" + types_of(operands) + ") -> (" + types_of(defined) + ")\n";
+  return defined;
+}
+
+Op Builder::emit(std::string_view name, const Ops& operands, const Type& result,
+                 std::string_view attributes, std::string_view regions) {
+  return emit_many(name, operands, {result}, attributes, regions)[0];
+}
+
+std::string Builder::region(const std::vector<DType>& parameters,
+                            const std::function<Ops(const Ops&)>& body) {
+  Ops arguments;
+  for (DType dtype : parameters) arguments.push_back(define({dtype, {}}));
+  std::string outer = std::exchange(body_, "");
+  emit_many("stablehlo.return", body(arguments), {});
+  const std::string inner = std::exchange(body_, std::move(outer));
+  return "{\n    ^body(" + join(arguments, ", ", declaration_of) + "):\n" + inner + "    }";
+}
+
+std::string Builder::finish(const Ops& results) const {
+  return cat("module @torch_pjrt {\n  func.func @main(", join(parameters_, ", ", std::identity()),
+             ") -> (", types_of(results), ") {\n", body_, "    \"func.return\"(", names_of(results),
+             ") : (", types_of(results), ") -> ()\n  }\n}\n");
+}
+
+std::string array_attribute(const Dims& values) {
+  return values.empty() ? "array<i64>" : "array<i64: " + join(values) + '>';
+}
+
+}  // namespace torch_pjrt::hlo

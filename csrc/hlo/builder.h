@@ -1,0 +1,80 @@
+// Writes one StableHLO function as text, in MLIR's generic syntax, which has changed least.
+// hlo/elementwise.h and hlo/arrays.h hold the typed operations.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/type.h"
+
+namespace torch_pjrt::hlo {
+
+class Builder;
+
+// A value in the function being built. The default one is absent.
+class Op {
+ public:
+  Op() = default;
+  Op(Builder* builder, size_t id) : builder_(builder), id_(id) {}
+
+  explicit operator bool() const { return builder_ != nullptr; }
+  Builder& builder() const;
+  const Type& type() const;
+  DType dtype() const { return type().dtype; }
+  const Dims& dims() const { return type().dims; }
+  int64_t rank() const { return type().rank(); }
+  int64_t numel() const { return type().numel(); }
+  // Negative axes count from the end.
+  int64_t dim(int64_t axis) const { return dims().at(axis < 0 ? axis + rank() : axis); }
+  // The value of a scalar that was made by Builder::integer.
+  std::optional<int64_t> known_integer() const;
+  std::string name() const { return '%' + std::to_string(id_); }
+
+ private:
+  Builder* builder_ = nullptr;
+  size_t id_ = 0;
+};
+
+using Ops = std::vector<Op>;
+
+class Builder {
+ public:
+  // With `donated_to`, that result is written into this parameter's buffer.
+  Op parameter(const Type& type, std::optional<size_t> donated_to = std::nullopt);
+  Op integer(int64_t value, DType dtype = DType::kI64);
+  Op real(double value, DType dtype);
+  Op integers(const Dims& values);
+
+  // `name` includes the dialect; `regions` come from region().
+  Ops emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
+                std::string_view attributes = "", std::string_view regions = "");
+  Op emit(std::string_view name, const Ops& operands, const Type& result,
+          std::string_view attributes = "", std::string_view regions = "");
+  // A function of scalars, as reduce and scatter take.
+  std::string region(const std::vector<DType>& parameters,
+                     const std::function<Ops(const Ops&)>& body);
+
+  std::string finish(const Ops& results) const;
+
+ private:
+  friend class Op;
+  struct Definition {
+    Type type;
+    std::optional<int64_t> integer;
+  };
+
+  Op define(const Type& type);
+  Op constant(const std::string& literal, const Type& type);
+
+  std::deque<Definition> definitions_;  // A deque, so that Op::type() stays valid.
+  std::vector<std::string> parameters_;
+  std::string body_;
+};
+
+// "array<i64: 1, 2>".
+std::string array_attribute(const Dims& values);
+
+}  // namespace torch_pjrt::hlo

@@ -1,0 +1,121 @@
+#include "hlo/elementwise.h"
+
+#include <cmath>
+#include <stdexcept>
+#include <utility>
+
+#include "base/text.h"
+#include "hlo/arrays.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+std::pair<Op, Op> align(std::string_view name, Term a, Term b) {
+  if (!a.op) a.op = b.op.builder().real(a.number, b.op.dtype());
+  if (!b.op) b.op = a.op.builder().real(b.number, a.op.dtype());
+  if (a.op.dtype() != b.op.dtype()) {
+    throw std::invalid_argument(cat(name, " expected operands of one dtype, got ",
+                                    name_of(a.op.dtype()), " and ", name_of(b.op.dtype())));
+  }
+  const Dims dims = broadcast_dims(a.op.dims(), b.op.dims());
+  return {broadcast_to(a.op, dims), broadcast_to(b.op, dims)};
+}
+
+Op compare(std::string_view direction, Term a, Term b) {
+  const auto [left, right] = align("compare", a, b);
+  return left.builder().emit(
+      "stablehlo.compare", {left, right}, {DType::kBool, left.dims()},
+      cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">"));
+}
+
+Op to_real(std::string_view name, Op x) {
+  return x.builder().emit(name, {x}, {real_of(x.dtype()), x.dims()});
+}
+
+}  // namespace
+
+Op unary(std::string_view name, Op x) { return x.builder().emit(name, {x}, x.type()); }
+
+Op binary(std::string_view name, Term a, Term b) {
+  const auto [left, right] = align(name, a, b);
+  return left.builder().emit(name, {left, right}, left.type());
+}
+
+Op operator+(Term a, Term b) { return binary("stablehlo.add", a, b); }
+Op operator-(Term a, Term b) { return binary("stablehlo.subtract", a, b); }
+Op operator*(Term a, Term b) { return binary("stablehlo.multiply", a, b); }
+Op operator/(Term a, Term b) { return binary("stablehlo.divide", a, b); }
+Op operator%(Term a, Term b) { return binary("stablehlo.remainder", a, b); }
+Op operator&(Term a, Term b) { return binary("stablehlo.and", a, b); }
+Op operator|(Term a, Term b) { return binary("stablehlo.or", a, b); }
+Op operator^(Term a, Term b) { return binary("stablehlo.xor", a, b); }
+Op operator-(Op x) { return unary("stablehlo.negate", x); }
+Op operator~(Op x) { return unary("stablehlo.not", x); }
+Op shift_right(Op x, int bits) { return binary("stablehlo.shift_right_logical", x, bits); }
+
+Op eq(Term a, Term b) { return compare("EQ", a, b); }
+Op ne(Term a, Term b) { return compare("NE", a, b); }
+Op operator<(Term a, Term b) { return compare("LT", a, b); }
+Op operator<=(Term a, Term b) { return compare("LE", a, b); }
+Op operator>(Term a, Term b) { return compare("GT", a, b); }
+Op operator>=(Term a, Term b) { return compare("GE", a, b); }
+
+Op select(Op condition, Term if_true, Term if_false) {
+  const auto [yes, no] = align("select", if_true, if_false);
+  const Dims dims = broadcast_dims(condition.dims(), yes.dims());
+  return yes.builder().emit(
+      "stablehlo.select",
+      {broadcast_to(condition, dims), broadcast_to(yes, dims), broadcast_to(no, dims)},
+      {yes.dtype(), dims});
+}
+
+Op maximum(Term a, Term b) { return binary("stablehlo.maximum", a, b); }
+Op minimum(Term a, Term b) { return binary("stablehlo.minimum", a, b); }
+Op pow(Term base, Term exponent) { return binary("stablehlo.power", base, exponent); }
+Op exp(Op x) { return unary("stablehlo.exponential", x); }
+Op log(Op x) { return unary("stablehlo.log", x); }
+Op log1p(Op x) { return unary("stablehlo.log_plus_one", x); }
+Op sqrt(Op x) { return unary("stablehlo.sqrt", x); }
+Op tanh(Op x) { return unary("stablehlo.tanh", x); }
+Op floor(Op x) { return is_float(x.dtype()) ? unary("stablehlo.floor", x) : x; }
+Op is_nan(Op x) { return ne(x, x); }
+
+Op abs(Op x) {
+  return is_inexact(x.dtype()) || is_signed_integer(x.dtype()) ? to_real("stablehlo.abs", x) : x;
+}
+
+Op real(Op x) { return is_complex(x.dtype()) ? to_real("stablehlo.real", x) : x; }
+Op imag(Op x) { return to_real("stablehlo.imag", x); }
+
+Op complex(Op real_part, Op imaginary_part) {
+  const auto [re, im] = align("complex", real_part, imaginary_part);
+  const DType dtype = re.dtype() == DType::kF32 ? DType::kC64 : DType::kC128;
+  return re.builder().emit("stablehlo.complex", {re, im}, {dtype, re.dims()});
+}
+
+Op conj(Op x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
+
+Op convert(Op x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  if (dtype == DType::kBool) return ne(x, 0);
+  if (is_complex(dtype) && !is_complex(x.dtype())) {
+    return complex(convert(x, real_of(dtype)), x.builder().real(0, real_of(dtype)));
+  }
+  if (!is_complex(dtype)) x = real(x);
+  if (is_float(x.dtype()) && is_integer(dtype) && dtype != DType::kI32 && size_of(dtype) < 8) {
+    x = convert(x, DType::kI64);
+  }
+  return x.builder().emit("stablehlo.convert", {x}, {dtype, x.dims()});
+}
+
+Op lowest(Builder& builder, DType dtype) {
+  if (is_inexact(dtype)) return builder.real(-HUGE_VAL, dtype);
+  const uint64_t sign_bit = uint64_t{1} << (8 * size_of(dtype) - 1);
+  return builder.integer(is_signed_integer(dtype) ? static_cast<int64_t>(sign_bit) : 0, dtype);
+}
+
+Op highest(Builder& builder, DType dtype) {
+  return is_inexact(dtype) ? builder.real(HUGE_VAL, dtype) : ~lowest(builder, dtype);
+}
+
+}  // namespace torch_pjrt::hlo

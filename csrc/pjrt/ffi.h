@@ -1,0 +1,42 @@
+// Host functions that a program calls through XLA's foreign function interface.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "pjrt/client.h"
+
+namespace torch_pjrt::pjrt {
+
+struct FfiFrame;
+
+// One call's buffers, and the integers that hlo::custom_call was given.
+class HostCall {
+ public:
+  explicit HostCall(const FfiFrame& frame) : frame_(&frame) {}
+
+  size_t operand_count() const;
+  void* operand(size_t index) const;
+  void* result(size_t index) const;
+  std::span<const int64_t> config() const;
+
+ private:
+  const FfiFrame* frame_;
+};
+
+// An exception from the function fails the program with its message.
+using HostFunction = void (*)(const HostCall&);
+using FfiHandler = void* (*)(FfiFrame*);
+
+void* run_host_function(FfiFrame* frame, HostFunction function) noexcept;
+void register_handler(const Client& client, std::string_view name, FfiHandler handler);
+
+// Must precede the compilation of any program that calls `name`.
+template <HostFunction kFunction>
+void register_host_function(const Client& client, std::string_view name) {
+  register_handler(client, name,
+                   [](FfiFrame* frame) { return run_host_function(frame, kFunction); });
+}
+
+}  // namespace torch_pjrt::pjrt

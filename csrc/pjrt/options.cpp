@@ -1,0 +1,50 @@
+// The message has four fields, which is too few to depend on protobuf and XLA's schemas for.
+#include "pjrt/options.h"
+
+#include <bit>
+
+namespace torch_pjrt::pjrt {
+namespace {
+
+std::string varint(uint64_t value) {
+  std::string out;
+  for (; value >= 0x80; value >>= 7) out += static_cast<char>(value | 0x80);
+  return out + static_cast<char>(value);
+}
+
+std::string integer_field(uint64_t number, int64_t value) {
+  return varint(number << 3) + varint(value);
+}
+
+std::string double_field(uint64_t number, double value) {
+  std::string out = varint(number << 3 | 1);
+  for (int shift = 0; shift < 64; shift += 8) {
+    out += static_cast<char>(std::bit_cast<uint64_t>(value) >> shift);
+  }
+  return out;
+}
+
+std::string bytes_field(uint64_t number, const std::string& bytes) {
+  return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
+}
+
+std::string encode_override(const Option& option) {
+  if (const auto* text = std::get_if<std::string>(&option)) return bytes_field(1, *text);
+  if (const auto* flag = std::get_if<bool>(&option)) return integer_field(2, *flag ? 1 : 0);
+  if (const auto* integer = std::get_if<int64_t>(&option)) return integer_field(3, *integer);
+  return double_field(4, std::get<double>(option));
+}
+
+}  // namespace
+
+std::string encode_compile_options(const Options& overrides) {
+  const std::string unset_device_ordinal = integer_field(1, -1);
+  const std::string one_replica_and_partition = integer_field(4, 1) + integer_field(5, 1);
+  std::string out = bytes_field(3, unset_device_ordinal + one_replica_and_partition);
+  for (const auto& [name, option] : overrides) {
+    out += bytes_field(7, bytes_field(1, name) + bytes_field(2, encode_override(option)));
+  }
+  return out;
+}
+
+}  // namespace torch_pjrt::pjrt
