@@ -1,0 +1,155 @@
+#include "graph/cut.h"
+
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+#include <utility>
+
+namespace torch_pjrt::graph {
+namespace {
+
+void append_type(Words& key, const Type& type) {
+  key.push_back(static_cast<int64_t>(type.dtype));
+  append_list(key, type.dims);
+}
+
+void abandon(const Node& node, const std::exception_ptr& error) {
+  if (!node.pattern->abandon) return;
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& cause) {
+    node.pattern->abandon(cause.what());
+  }
+}
+
+// Returns which nodes have an effect and can still run.
+std::vector<bool> spread_failures(Cut& cut) {
+  const Graph& graph = cut.graph;
+  std::vector<bool> effects;
+  std::vector<std::exception_ptr> errors(graph.result_count);
+  for (const Node& node : graph.nodes) {
+    std::exception_ptr error;
+    for (Ref ref : graph.operands_of(node)) {
+      if (!error) error = is_input(ref) ? cut.inputs[~ref].value->error : errors[ref];
+    }
+    effects.push_back(node.pattern->abandon && !error);
+    if (!error) continue;
+    std::fill(errors.begin() + node.first_result, errors.begin() + node.end_result(), error);
+    abandon(node, error);
+  }
+  std::erase_if(cut.outputs, [&](const Cut::Output& output) {
+    if (errors[output.ref]) output.value->settle(nullptr, errors[output.ref]);
+    return errors[output.ref] != nullptr;
+  });
+  return effects;
+}
+
+// Adds the nodes that feed an output or a node that is already live.
+void mark_live(const Cut& cut, std::vector<bool>& live) {
+  const Graph& graph = cut.graph;
+  std::vector<bool> needed(graph.result_count);
+  for (const Cut::Output& output : cut.outputs) needed[output.ref] = true;
+  for (size_t i = graph.nodes.size(); i-- > 0;) {
+    const Node& node = graph.nodes[i];
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
+      live[i] = live[i] || needed[ref];
+    if (!live[i]) continue;
+    for (Ref ref : graph.operands_of(node)) {
+      if (!is_input(ref)) needed[ref] = true;
+    }
+  }
+}
+
+bool can_donate(const Cut::Input& input, const Cut::Output& output) {
+  return input.donatable && !input.donated_to && !input.value->error &&
+         *input.value->type == *output.value->type;
+}
+
+// Keeps the live nodes, and the inputs that they read or that an output has overwritten.
+void compact(Cut& cut, const std::vector<bool>& live) {
+  const Graph old = std::exchange(cut.graph, {});
+  const std::vector<Cut::Input> old_inputs = std::exchange(cut.inputs, {});
+  std::vector<Ref> new_result(old.result_count, kNoRef);
+  std::vector<Ref> new_input(old_inputs.size(), kNoRef);
+  const auto renumber = [&](Ref ref, bool read) {
+    if (!is_input(ref)) return new_result[ref];
+    if (new_input[~ref] == kNoRef) {
+      new_input[~ref] = ~static_cast<Ref>(cut.inputs.size());
+      cut.inputs.push_back(old_inputs[~ref]);
+      cut.inputs.back().read = read;
+    }
+    return new_input[~ref];
+  };
+  std::vector<Ref> operands;
+  for (size_t i = 0; i < old.nodes.size(); ++i) {
+    if (!live[i]) continue;
+    const Node& node = old.nodes[i];
+    operands.clear();
+    for (Ref ref : old.operands_of(node)) operands.push_back(renumber(ref, true));
+    Ref next = cut.graph.append(node.pattern, operands, old.scalars_of(node));
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref) new_result[ref] = next++;
+  }
+  for (Cut::Output& output : cut.outputs) {
+    output.ref = new_result[output.ref];
+    const Ref before = output.predecessor;
+    const bool usable = before != kNoRef && can_donate(old_inputs[~before], output);
+    output.predecessor = usable ? renumber(before, false) : kNoRef;
+  }
+}
+
+void pair_donations(Cut& cut) {
+  std::unordered_map<Words, std::deque<size_t>, HashWords> unpaired;
+  const auto with_type_of = [&](const ValuePtr& value) -> std::deque<size_t>& {
+    Words key;
+    append_type(key, *value->type);
+    return unpaired[key];
+  };
+  for (size_t i = 0; i < cut.outputs.size(); ++i) {
+    const Cut::Output& output = cut.outputs[i];
+    if (output.predecessor != kNoRef && can_donate(cut.inputs[~output.predecessor], output)) {
+      cut.inputs[~output.predecessor].donated_to = i;
+    } else {
+      with_type_of(output.value).push_back(i);
+    }
+  }
+  for (Cut::Input& input : cut.inputs) {
+    if (!input.donatable || input.donated_to) continue;
+    std::deque<size_t>& candidates = with_type_of(input.value);
+    if (candidates.empty()) continue;
+    input.donated_to = candidates.front();
+    candidates.pop_front();
+  }
+}
+
+}  // namespace
+
+void Cut::prepare() {
+  std::vector<bool> live = spread_failures(*this);
+  mark_live(*this, live);
+  compact(*this, live);
+  pair_donations(*this);
+}
+
+Words Cut::key() const {
+  Words key = {std::ssize(graph.nodes), std::ssize(inputs)};
+  for (const Node& node : graph.nodes) key.push_back(node.pattern->id);
+  append_list(key, graph.operands);
+  for (const Input& input : inputs) {
+    append_type(key, *input.value->type);
+    key.push_back(input.donated_to ? static_cast<int64_t>(*input.donated_to) : -1);
+  }
+  for (const Output& output : outputs) {
+    append_type(key, *output.value->type);
+    key.push_back(output.ref);
+  }
+  return key;
+}
+
+void Cut::fail(const std::exception_ptr& error) {
+  for (const Node& node : graph.nodes) abandon(node, error);
+  for (const Output& output : outputs) {
+    if (!output.value->settled) output.value->settle(nullptr, error);
+  }
+}
+
+}  // namespace torch_pjrt::graph

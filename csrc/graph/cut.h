@@ -1,0 +1,38 @@
+// A cut is a tape taken off to be run. It belongs to the launcher alone.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace torch_pjrt::graph {
+
+struct Cut {
+  struct Input {
+    ValuePtr value;
+    // Nothing held the value when the cut was made.
+    bool donatable;
+    bool read = true;
+    std::optional<size_t> donated_to;
+  };
+  struct Output {
+    ValuePtr value;
+    Ref ref;
+    Ref predecessor;
+  };
+
+  // Reduces the cut to what has to run, numbered so that equal work has equal keys, and pairs the
+  // donatable inputs with outputs. What depends on a failed input fails, and the rest stays.
+  void prepare();
+  // Everything that decides the program, but for the values of the scalars.
+  Words key() const;
+  // Fails every output and abandons every effect.
+  void fail(const std::exception_ptr& error);
+
+  Graph graph;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+};
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,69 @@
+#include "graph/launcher.h"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <thread>
+#include <utility>
+
+namespace torch_pjrt::graph {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(100);
+
+}  // namespace
+
+Launcher::Launcher(Task on_idle, Task on_waiting)
+    : on_idle_(std::move(on_idle)), on_waiting_(std::move(on_waiting)) {
+  std::thread([this] { serve(); }).detach();
+}
+
+uint64_t Launcher::submit(Task task) {
+  std::unique_lock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  const uint64_t ticket = ++submitted_;
+  lock.unlock();
+  has_task_.notify_one();
+  return ticket;
+}
+
+void Launcher::wait_for(uint64_t ticket) {
+  wait_until([&] { return completed_ >= ticket; });
+}
+
+void Launcher::wait_for_all_but(uint64_t count) {
+  const uint64_t submitted = submitted_;
+  if (submitted > count) wait_for(submitted - count);
+}
+
+void Launcher::wait_until(const std::function<bool()>& done) {
+  while (!done()) {
+    std::unique_lock lock(mutex_);
+    if (has_progress_.wait_for(lock, kTick, done)) return;
+    lock.unlock();
+    on_waiting_();
+  }
+}
+
+void Launcher::serve() {
+  pthread_setname_np(pthread_self(), "xla launcher");
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (!has_task_.wait_for(lock, kTick, [&] { return !tasks_.empty(); })) {
+      lock.unlock();
+      on_idle_();
+      continue;
+    }
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
+    task = nullptr;  // Frees the cut's buffers before anyone learns that it is complete.
+    lock.lock();
+    ++completed_;
+    lock.unlock();
+    has_progress_.notify_all();
+  }
+}
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,78 @@
+#include "graph/metrics.h"
+
+#include "base/process.h"
+
+namespace torch_pjrt::graph {
+namespace {
+
+constexpr size_t kKeptSamples = 1024;
+
+template <typename Entry>
+class Registry {
+ public:
+  Entry& operator[](const std::string& name) {
+    std::scoped_lock lock(mutex_);
+    return entries_[name];
+  }
+
+  template <typename Visit>
+  void for_each(Visit visit) {
+    std::scoped_lock lock(mutex_);
+    for (auto& [name, entry] : entries_) visit(name, entry);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace
+
+void Metric::add(int64_t value) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  std::scoped_lock lock(mutex_);
+  ++data_.count;
+  data_.total += value;
+  data_.samples.emplace_back(now.count(), value);
+  if (data_.samples.size() > kKeptSamples) data_.samples.pop_front();
+}
+
+Metric::Data Metric::data() const {
+  std::scoped_lock lock(mutex_);
+  return data_;
+}
+
+void Metric::clear() {
+  std::scoped_lock lock(mutex_);
+  data_ = {};
+}
+
+Counter& counter(const std::string& name) { return immortal<Registry<Counter>>()[name]; }
+
+Metric& metric(const std::string& name) { return immortal<Registry<Metric>>()[name]; }
+
+std::map<std::string, int64_t> counter_values() {
+  std::map<std::string, int64_t> values;
+  immortal<Registry<Counter>>().for_each([&](const std::string& name, const Counter& count) {
+    if (count != 0) values[name] = count;
+  });
+  return values;
+}
+
+std::map<std::string, Metric::Data> metric_values() {
+  std::map<std::string, Metric::Data> values;
+  immortal<Registry<Metric>>().for_each([&](const std::string& name, const Metric& sampled) {
+    if (Metric::Data data = sampled.data(); data.count != 0) values[name] = std::move(data);
+  });
+  return values;
+}
+
+void clear_counters() {
+  immortal<Registry<Counter>>().for_each([](const std::string&, Counter& count) { count = 0; });
+}
+
+void clear_metrics() {
+  immortal<Registry<Metric>>().for_each([](const std::string&, Metric& each) { each.clear(); });
+}
+
+}  // namespace torch_pjrt::graph

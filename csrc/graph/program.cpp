@@ -1,0 +1,150 @@
+#include "graph/program.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "base/text.h"
+#include "graph/metrics.h"
+#include "hlo/arrays.h"
+
+namespace torch_pjrt::graph {
+namespace {
+
+void count_donations(const Cut& cut) {
+  static Counter& donated = counter("DonatedInputs");
+  static Counter& overwritten = counter("DonatedUnreadInputs");
+  static Counter& bytes = counter("DonatedBytes");
+  for (const Cut::Input& input : cut.inputs) {
+    if (!input.donated_to) continue;
+    ++(input.read ? donated : overwritten);
+    bytes += input.value->type->bytes();
+  }
+}
+
+}  // namespace
+
+ScalarPlan::ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* earlier) {
+  // Relatives share an input if they are equal now and were treated alike before.
+  using Kinship = std::tuple<uint32_t, DType, int64_t, std::optional<size_t>, int64_t>;
+  std::map<Kinship, size_t> shared;
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    const Scalar& scalar = scalars[i];
+    const Use before = earlier != nullptr ? earlier->uses_[i] : Use{.constant = scalar.bits};
+    if (!scalar.moves && !before.input && before.constant == scalar.bits) {
+      uses_.push_back(before);
+      continue;
+    }
+    size_t input = sources_.size();
+    if (scalar.family != 0) {
+      const Kinship kin{scalar.family, scalar.dtype, scalar.bits, before.input, before.constant};
+      input = shared.try_emplace(kin, input).first->second;
+    }
+    if (input == sources_.size()) sources_.push_back(i);
+    uses_.push_back({.input = input});
+  }
+}
+
+bool ScalarPlan::fits(const std::vector<Scalar>& scalars) const {
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    const Use& use = uses_[i];
+    const int64_t used = use.input ? scalars[sources_[*use.input]].bits : use.constant;
+    if (used != scalars[i].bits) return false;
+  }
+  return true;
+}
+
+Program::Program(const pjrt::Client& client, const pjrt::Options& options, const Cut& cut,
+                 ScalarPlan plan)
+    : plan_(std::move(plan)), scalar_inputs_(plan_.sources().size()) {
+  const Stopwatch stopwatch;
+  const std::vector<Scalar>& scalars = cut.graph.scalars;
+  Emission emission;
+  hlo::Builder& builder = emission.builder;
+  hlo::Ops inputs;
+  for (const Cut::Input& input : cut.inputs) {
+    inputs.push_back(builder.parameter(*input.value->type, input.donated_to));
+  }
+  hlo::Ops moving;
+  for (size_t source : plan_.sources()) {
+    moving.push_back(builder.parameter({scalars[source].dtype, {}}));
+  }
+  const auto scalar_at = [&](size_t position) {
+    const std::optional<size_t> input = plan_.input_for(position);
+    return input ? moving[*input] : constant_of(builder, scalars[position]);
+  };
+  std::vector<Ref> refs;
+  for (const Cut::Output& output : cut.outputs) refs.push_back(output.ref);
+  hlo::Ops results = cut.graph.emit(emission, inputs, scalar_at, refs);
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i] = reshape(results[i], cut.outputs[i].value->type->dims);
+  }
+  errors_ = std::move(emission.errors);
+  if (emission.error_word) results.push_back(emission.error_word);
+
+  try {
+    executable_ = client.compile(builder.finish(results), options);
+  } catch (const pjrt::Error& error) {
+    throw pjrt::Error(cat("XLA failed to compile a program of ", cut.graph.nodes.size(),
+                          " ops, ending in ", cut.graph.nodes.back().pattern->name, ": ",
+                          error.what()));
+  }
+  metric("CompileTime").add(stopwatch.nanoseconds());
+  metric("InputOutputAliasCount")
+      .add(std::ranges::count_if(
+          cut.inputs, [](const Cut::Input& input) { return input.read && input.donated_to; }));
+}
+
+Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
+  static Metric& execute_time = metric("ExecuteTime");
+  static Metric& graph_size = metric("TensorsGraphSize");
+  const Stopwatch stopwatch;
+  std::vector<PJRT_Buffer*> arguments;
+  arguments.reserve(cut.inputs.size() + scalar_inputs_.size());
+  for (const Cut::Input& input : cut.inputs) arguments.push_back(input.value->buffer.get());
+  for (size_t i = 0; i < scalar_inputs_.size(); ++i) {
+    const Scalar& scalar = cut.graph.scalars[plan_.sources()[i]];
+    ScalarInput& input = scalar_inputs_[i];
+    if (!input.buffer || input.bits != scalar.bits) {
+      input = {scalar.bits, client.upload(&scalar.bits, {scalar.dtype, {}})};
+    }
+    arguments.push_back(input.buffer.get());
+  }
+  const size_t output_count = cut.outputs.size() + (errors_.empty() ? 0 : 1);
+  Outcome outcome{.outputs = client.execute(executable_, arguments, output_count)};
+  if (!errors_.empty()) {
+    int32_t word = 0;
+    client.download(outcome.outputs.back(), {DType::kI32, {}}, 0,
+                    std::as_writable_bytes(std::span(&word, 1)));
+    outcome.outputs.pop_back();
+    if (word != 0) outcome.bad_data = errors_.at(word - 1);
+  }
+  execute_time.add(stopwatch.nanoseconds());
+  graph_size.add(std::ssize(cut.graph.nodes));
+  count_donations(cut);
+  return outcome;
+}
+
+Program& ProgramCache::program_for(const Cut& cut) {
+  static Counter& hits = counter("CachedCompile");
+  static Counter& misses = counter("UncachedCompile");
+  Words key = cut.key();
+  const auto found = entries_.find(key);
+  const ScalarPlan* earlier = found == entries_.end() ? nullptr : &found->second.program.plan();
+  if (earlier != nullptr && earlier->fits(cut.graph.scalars)) {
+    ++hits;
+    found->second.last_use = ++uses_;
+    return found->second.program;
+  }
+  ++misses;
+  Entry entry{Program(client_, options_, cut, ScalarPlan(cut.graph.scalars, earlier)), ++uses_};
+  if (entries_.size() >= kCapacity) {
+    entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
+      return a.second.last_use < b.second.last_use;
+    }));
+  }
+  return entries_.insert_or_assign(std::move(key), std::move(entry)).first->second.program;
+}
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,80 @@
+// Compiled programs and their cache. Only the launcher's thread uses them.
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/cut.h"
+#include "pjrt/client.h"
+
+namespace torch_pjrt::graph {
+
+// Which scalars of a program are constants, and which are run-time inputs.
+class ScalarPlan {
+ public:
+  // Makes inputs of the scalars that are expected to move, or that `earlier` has seen move.
+  ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* earlier);
+
+  bool fits(const std::vector<Scalar>& scalars) const;
+  // The input that serves the scalar at `position`, unless it is a constant.
+  std::optional<size_t> input_for(size_t position) const { return uses_[position].input; }
+  // For each input, the position of the scalar that gives its value.
+  const std::vector<size_t>& sources() const { return sources_; }
+
+ private:
+  struct Use {
+    std::optional<size_t> input;
+    int64_t constant = 0;
+  };
+
+  std::vector<Use> uses_;
+  std::vector<size_t> sources_;
+};
+
+class Program {
+ public:
+  Program(const pjrt::Client& client, const pjrt::Options& options, const Cut& cut,
+          ScalarPlan plan);
+
+  const ScalarPlan& plan() const { return plan_; }
+
+  struct Outcome {
+    std::vector<pjrt::Buffer> outputs;
+    // The first check that the data failed, if any; the outputs are there all the same.
+    std::exception_ptr bad_data;
+  };
+  Outcome run(const pjrt::Client& client, const Cut& cut);
+
+ private:
+  struct ScalarInput {
+    int64_t bits = 0;
+    pjrt::Buffer buffer;  // Kept while the value stays the same.
+  };
+
+  ScalarPlan plan_;
+  std::vector<ScalarInput> scalar_inputs_;
+  std::vector<std::exception_ptr> errors_;
+  pjrt::Executable executable_;
+};
+
+class ProgramCache {
+ public:
+  ProgramCache(const pjrt::Client& client, pjrt::Options options)
+      : client_(client), options_(std::move(options)) {}
+
+  // Compiles on a miss. The reference lasts until the next call.
+  Program& program_for(const Cut& cut);
+
+ private:
+  static constexpr size_t kCapacity = 1024;
+  struct Entry {
+    Program program;
+    uint64_t last_use;
+  };
+
+  const pjrt::Client& client_;
+  pjrt::Options options_;
+  std::unordered_map<Words, Entry, HashWords> entries_;
+  uint64_t uses_ = 0;
+};
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,169 @@
+#include "graph/runtime.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <future>
+#include <limits>
+#include <utility>
+
+#include "base/process.h"
+#include "graph/metrics.h"
+
+namespace torch_pjrt::graph {
+namespace {
+
+// One running and one queued keep the device busy while the next is being recorded.
+constexpr uint64_t kCutsInFlight = 2;
+// How long a recorded collective may keep its peers waiting while nothing else is recorded.
+constexpr std::chrono::seconds kEffectPatience(1);
+
+std::atomic<Runtime*> running = nullptr;
+
+// The CPU plugin allocates its scratch memory and outputs anew on each launch. Unless freed memory
+// stays in the heap, faulting those pages in again takes a third of a training step.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
+  mallopt(M_ARENA_MAX, 1);  // Any other arena maps large blocks regardless.
+}
+
+}  // namespace
+
+void Runtime::set_host(Host host) { immortal<Host>() = std::move(host); }
+
+Runtime* Runtime::if_running() { return is_forked_child() ? nullptr : running.load(); }
+
+Runtime& Runtime::get() {
+  if (Runtime* runtime = if_running()) return *runtime;
+  if (is_forked_child()) {
+    throw std::runtime_error(
+        "the xla device cannot be used in a process forked after it started: use the 'spawn' "
+        "start method, or fork before the first xla tensor is made");
+  }
+  const Plugin plugin = immortal<Host>().choose_plugin();
+  static std::mutex starting;
+  std::scoped_lock lock(starting);
+  if (running == nullptr) running = new Runtime(plugin);
+  return *running;
+}
+
+Runtime::Runtime(const Plugin& plugin)
+    : client_(plugin.library_path, plugin.client_options),
+      programs_(client_, plugin.compile_options) {
+  if (client_.is_host()) keep_freed_memory();
+  launcher_ = new Launcher([this] { watch_effects(); }, immortal<Host>().check_interrupt);
+}
+
+void Runtime::upload(const Place& place, const Geometry& view, const void* data) {
+  static Metric& time = metric("TransferToDeviceTime");
+  static Metric& bytes = metric("OutboundData");
+  const Stopwatch stopwatch;
+  const auto value = std::make_shared<Value>(std::make_shared<const Type>(view.stored));
+  value->settle(client_.upload(data, view.stored));
+  tape_.write(place, view, value);
+  time.add(stopwatch.nanoseconds());
+  bytes.add(view.stored.bytes());
+}
+
+void Runtime::download(Storage& storage, int64_t offset, std::span<std::byte> out) {
+  static Metric& time = metric("TransferFromDeviceTime");
+  static Metric& bytes = metric("InboundData");
+  const Held value = computed(storage);
+  const Stopwatch stopwatch;
+  if (value) {
+    client_.download(value->buffer, *value->type, offset, out);
+  } else {
+    std::ranges::fill(out, std::byte{0});
+  }
+  time.add(stopwatch.nanoseconds());
+  bytes.add(std::ssize(out));
+}
+
+uintptr_t Runtime::address_of(Storage& storage) {
+  const Held value = computed(storage);
+  return value ? client_.address(value->buffer) : 0;
+}
+
+Held Runtime::computed(Storage& storage) {
+  Tape::Contents contents = tape_.contents_of(storage);
+  if (contents.pending) submit_tape();
+  const Held& value = contents.value;
+  if (value) launcher_->wait_until([&] { return value->settled.load(); });
+  if (value && value->error) {
+    std::scoped_lock lock(errors_mutex_);
+    if (failure_ == value->error) failure_ = nullptr;
+    std::rethrow_exception(value->error);
+  }
+  if (const std::exception_ptr error = take(bad_data_)) std::rethrow_exception(error);
+  return std::move(contents.value);
+}
+
+void Runtime::cut() {
+  submit_tape();
+  launcher_->wait_for_all_but(kCutsInFlight);
+}
+
+void Runtime::cut_if_effects_pending() {
+  if (tape_.progress_with_effect() != 0) submit_tape();
+}
+
+void Runtime::wait() { launcher_->wait_for_all_but(0); }
+
+void Runtime::raise_unreported() {
+  for (std::exception_ptr* slot : {&failure_, &bad_data_}) {
+    if (const std::exception_ptr error = take(*slot)) std::rethrow_exception(error);
+  }
+}
+
+void Runtime::run_in_order(std::function<void()> task) {
+  cut_if_effects_pending();
+  const auto job = std::make_shared<std::packaged_task<void()>>(std::move(task));
+  std::future<void> outcome = job->get_future();
+  launcher_->wait_for(launcher_->submit([job] { (*job)(); }));
+  outcome.get();
+}
+
+void Runtime::submit_tape() {
+  tape_.cut([&](Cut taken) {
+    launcher_->submit([this, cut = std::make_shared<Cut>(std::move(taken))] { run(*cut); });
+  });
+}
+
+void Runtime::run(Cut& cut) {
+  try {
+    cut.prepare();
+    if (cut.graph.nodes.empty()) return;
+    Program::Outcome outcome = programs_.program_for(cut).run(client_, cut);
+    if (outcome.bad_data) report_later(outcome.bad_data, bad_data_);
+    for (size_t i = 0; i < cut.outputs.size(); ++i) {
+      cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
+    }
+  } catch (const std::exception&) {
+    report_later(std::current_exception(), failure_);
+    cut.fail(std::current_exception());
+  }
+}
+
+void Runtime::report_later(const std::exception_ptr& error, std::exception_ptr& slot) {
+  std::scoped_lock lock(errors_mutex_);
+  if (!slot) slot = error;
+}
+
+std::exception_ptr Runtime::take(std::exception_ptr& slot) {
+  std::scoped_lock lock(errors_mutex_);
+  return std::exchange(slot, nullptr);
+}
+
+void Runtime::watch_effects() {
+  const auto now = std::chrono::steady_clock::now();
+  const uint64_t progress = tape_.progress_with_effect();
+  if (std::exchange(watched_progress_, progress) != progress) {
+    watched_since_ = now;
+  } else if (progress != 0 && now - watched_since_ >= kEffectPatience) {
+    ++counter("WatchdogCut");
+    submit_tape();
+  }
+}
+
+}  // namespace torch_pjrt::graph

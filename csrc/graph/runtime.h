@@ -1,0 +1,83 @@
+// The device as the layers above see it: a tape, a launcher and a plugin. There is one to a
+// process. It starts on first use, and is never destroyed. Every method is thread-safe.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <span>
+
+#include "graph/launcher.h"
+#include "graph/program.h"
+#include "graph/tape.h"
+
+namespace torch_pjrt::graph {
+
+struct Plugin {
+  std::string library_path;
+  pjrt::Options client_options;
+  pjrt::Options compile_options;
+};
+
+// What the runtime asks of the program that embeds it. Both are called without any lock.
+struct Host {
+  std::function<Plugin()> choose_plugin;
+  // Throws if the user has interrupted the program.
+  std::function<void()> check_interrupt;
+};
+
+class Runtime {
+ public:
+  static void set_host(Host host);
+  // Starts the runtime if need be. Throws if it cannot, or in a child forked since it started.
+  static Runtime& get();
+  // Null until the runtime has started, and in a forked child.
+  static Runtime* if_running();
+  ~Runtime() = delete;
+
+  const pjrt::Client& client() const { return client_; }
+  Tape& tape() { return tape_; }
+
+  // `data` is in the view's stored order.
+  void upload(const Place& place, const Geometry& view, const void* data);
+  // Computes the storage if need be, and copies its bytes from `offset` on.
+  void download(Storage& storage, int64_t offset, std::span<std::byte> out);
+  // The address of the buffer that holds the storage, once it is computed.
+  uintptr_t address_of(Storage& storage);
+
+  // Launches all that is recorded. Blocks only while too many cuts are in flight.
+  void cut();
+  void cut_if_effects_pending();
+  // Waits for all that was launched.
+  void wait();
+  // Throws, once, the first failure that no caller has seen.
+  void raise_unreported();
+  // Runs `task` on the launcher, after every effect recorded so far, and waits for it. The task
+  // must own what it uses, as it outlives an interrupted wait.
+  void run_in_order(std::function<void()> task);
+
+ private:
+  explicit Runtime(const Plugin& plugin);
+
+  Held computed(Storage& storage);
+  void submit_tape();
+  void run(Cut& cut);
+  void report_later(const std::exception_ptr& error, std::exception_ptr& slot);
+  std::exception_ptr take(std::exception_ptr& slot);
+  void watch_effects();
+
+  pjrt::Client client_;
+  Tape tape_;
+  ProgramCache programs_;
+
+  std::mutex errors_mutex_;
+  // A failed check spoils no particular value, so any read raises it.
+  std::exception_ptr bad_data_;
+  // A failed program is raised by reading what it should have computed, and by waiting.
+  std::exception_ptr failure_;
+
+  uint64_t watched_progress_ = 0;
+  std::chrono::steady_clock::time_point watched_since_;
+  Launcher* launcher_;
+};
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+
+#include "graph/value.h"
+
+namespace torch_pjrt::graph {
+
+class Tape;
+
+// The bytes that a tensor and its views share. A write replaces the value, so every view sees it.
+// Only a tape reads or changes a storage, under its lock.
+class Storage {
+ public:
+  explicit Storage(int64_t bytes) : bytes_(bytes) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  friend class Tape;
+
+  int64_t bytes_;
+  // Absent until something is written.
+  Held value_;
+  // Disjoint ranges written since, by first byte. They are joined by a read that spans them, or by
+  // the next cut; until then `joiner_` is the tape that has to remember them.
+  std::map<int64_t, Held> pieces_;
+  std::atomic<Tape*> joiner_ = nullptr;
+};
+
+// Where a tensor starts: its offset counts elements of its own dtype.
+struct Place {
+  Storage* storage;
+  int64_t offset;
+};
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,232 @@
+#include "graph/tape.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/process.h"
+#include "graph/storage_templates.h"
+
+namespace torch_pjrt::graph {
+namespace {
+
+uint64_t next_tape_number() {
+  static std::atomic<uint64_t> count = 0;
+  return ++count;
+}
+
+using Pieces = std::map<int64_t, Held>;
+
+int64_t end_of(Pieces::const_iterator piece) { return piece->first + piece->second->type->bytes(); }
+
+// The pieces that share a byte with [begin, end).
+std::pair<Pieces::iterator, Pieces::iterator> overlapping(Pieces& pieces, int64_t begin,
+                                                          int64_t end) {
+  auto first = pieces.lower_bound(begin);
+  if (first != pieces.begin() && end_of(std::prev(first)) > begin) --first;
+  return {first, pieces.lower_bound(end)};
+}
+
+}  // namespace
+
+Storage::~Storage() {
+  Tape* tape = joiner_;
+  if (tape == nullptr || is_forked_child()) return;
+  std::scoped_lock lock(tape->mutex_);
+  tape->drop_pieces(*this);
+}
+
+Tape::Tape() : number_(next_tape_number()) {}
+
+Length Tape::record(const TemplatePtr& pattern, std::span<const Place> operands,
+                    std::span<const Scalar> scalars, std::span<const Place> results) {
+  std::scoped_lock lock(mutex_);
+  sources_.clear();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    sources_.push_back(locate(operands[i], pattern->operands[i]));
+  }
+  const Ref first = append(pattern, sources_, scalars);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ValuePtr result = results_[first + i];  // A copy, since storing may append.
+    store(results[i], pattern->results[i], result);
+  }
+  return limit_.advance(pattern->id);
+}
+
+void Tape::write(const Place& place, const Geometry& view, const ValuePtr& value) {
+  std::scoped_lock lock(mutex_);
+  store(place, view, value);
+}
+
+void Tape::share(Storage& to, Storage& from) {
+  std::scoped_lock lock(mutex_);
+  join(from);
+  if (&to == &from || !from.value_) return;
+  store({&to, 0}, Geometry::contiguous(*from.value_->type), from.value_.get());
+}
+
+Tape::Contents Tape::contents_of(Storage& storage) {
+  std::scoped_lock lock(mutex_);
+  join(storage);
+  return {storage.value_, storage.value_ && is_pending(*storage.value_.get())};
+}
+
+void Tape::cut(const std::function<void(Cut)>& take) {
+  std::scoped_lock lock(mutex_);
+  while (!in_pieces_.empty()) join(*in_pieces_.back());
+  if (graph_.nodes.empty()) return;
+  Cut cut{.graph = std::exchange(graph_, {})};
+  for (ValuePtr& input : inputs_) {
+    const bool donatable = input->holders == 0;
+    cut.inputs.push_back({std::move(input), donatable});
+  }
+  for (ValuePtr& result : results_) {
+    if (result->holders == 0) continue;
+    const Value& value = *result;
+    cut.outputs.push_back({std::move(result), value.ref, value.predecessor});
+  }
+  inputs_.clear();
+  results_.clear();
+  has_effect_ = false;
+  limit_ = {};
+  number_ = next_tape_number();
+  take(std::move(cut));
+}
+
+uint64_t Tape::progress_with_effect() {
+  std::scoped_lock lock(mutex_);
+  return has_effect_ ? recorded_ : 0;
+}
+
+bool Tape::is_pending(const Value& value) const {
+  return value.tape == number_ && !is_input(value.ref);
+}
+
+Ref Tape::ref_of(const ValuePtr& value) {
+  if (value->tape != number_) {
+    value->tape = number_;
+    value->ref = ~static_cast<Ref>(inputs_.size());
+    inputs_.push_back(value);
+  }
+  return value->ref;
+}
+
+Tape::Source Tape::locate(const Place& place, const Geometry& view) {
+  Storage& storage = *place.storage;
+  if (!storage.pieces_.empty()) {
+    const int64_t size = size_of(view.dtype);
+    const int64_t begin = place.offset * size;
+    const auto [first, last] = overlapping(storage.pieces_, begin, begin + view.extent);
+    if (first != last) {
+      const int64_t inset = begin - first->first;
+      if (inset >= 0 && inset % size == 0 && begin + view.extent <= end_of(first)) {
+        return {ref_of(first->second.get()), inset / size};
+      }
+      join(storage);
+    }
+  }
+  return {ref_of(defined(storage, view.dtype)), place.offset};
+}
+
+void Tape::store(const Place& place, const Geometry& view, const ValuePtr& value) {
+  Storage& storage = *place.storage;
+  if (!view.dense) {
+    join(storage);
+    update(place, view, value);
+  } else if (view.extent == storage.bytes_) {
+    drop_pieces(storage);
+    replace(storage, value);
+  } else {
+    add_piece(storage, place.offset * size_of(view.dtype), value);
+  }
+}
+
+void Tape::replace(Storage& storage, const ValuePtr& value) {
+  if (storage.value_ && is_pending(*value) && value->predecessor == kNoRef) {
+    const ValuePtr& old = storage.value_.get();
+    value->predecessor = is_pending(*old) ? old->predecessor : ref_of(old);
+    // Readers reshape anyway, and only a buffer of the same shape can be reused.
+    if (old->type->dtype == value->type->dtype) value->type = old->type;
+  }
+  storage.value_ = Held(value);
+}
+
+void Tape::add_piece(Storage& storage, int64_t begin, const ValuePtr& value) {
+  const int64_t end = begin + value->type->bytes();
+  const auto [first, last] = overlapping(storage.pieces_, begin, end);
+  if (first != last && (first->first < begin || end_of(std::prev(last)) > end)) {
+    join(storage);
+  } else {
+    storage.pieces_.erase(first, last);
+  }
+  storage.pieces_.emplace(begin, Held(value));
+  if (storage.joiner_.exchange(this) == nullptr) in_pieces_.push_back(&storage);
+}
+
+void Tape::drop_pieces(Storage& storage) {
+  if (storage.pieces_.empty()) return;
+  storage.pieces_.clear();
+  in_pieces_.erase(std::prev(std::find(in_pieces_.rbegin(), in_pieces_.rend(), &storage).base()));
+  storage.joiner_ = nullptr;  // Last: from here on another thread may destroy the storage.
+}
+
+void Tape::join(Storage& storage) {
+  if (storage.pieces_.empty()) return;
+  int64_t covered = 0;
+  for (const auto& [begin, piece] : storage.pieces_) covered += piece->type->bytes();
+  if (covered == storage.bytes_) {
+    std::vector<Type> types;
+    std::vector<Source> sources;
+    for (const auto& [begin, piece] : storage.pieces_) {
+      types.push_back(*piece->type);
+      sources.push_back({ref_of(piece.get()), 0});
+    }
+    replace(storage, results_[append(join_template(types), sources, {})]);
+  } else {
+    for (const auto& [begin, piece] : storage.pieces_) {
+      const Type& type = *piece->type;
+      update({&storage, begin / size_of(type.dtype)},
+             Geometry::contiguous({type.dtype, {type.numel()}}), piece.get());
+    }
+  }
+  drop_pieces(storage);
+}
+
+void Tape::update(const Place& place, const Geometry& view, const ValuePtr& value) {
+  const ValuePtr& whole = defined(*place.storage, view.dtype);
+  const std::array sources = {Source{ref_of(whole), 0}, Source{ref_of(value), 0}};
+  const std::array offset = {Scalar{.bits = place.offset}};
+  replace(*place.storage, results_[append(update_template(*whole->type, view), sources, offset)]);
+}
+
+const ValuePtr& Tape::defined(Storage& storage, DType dtype) {
+  if (!storage.value_) {
+    if (storage.bytes_ % size_of(dtype) != 0) dtype = DType::kU8;
+    const Type type{dtype, {storage.bytes_ / size_of(dtype)}};
+    replace(storage, results_[append(zeros_template(type), {}, {})]);
+  }
+  return storage.value_.get();
+}
+
+Ref Tape::append(const TemplatePtr& pattern, std::span<const Source> operands,
+                 std::span<const Scalar> scalars) {
+  refs_.clear();
+  scalars_.clear();
+  for (const Source& source : operands) {
+    refs_.push_back(source.ref);
+    scalars_.push_back({.bits = source.offset});
+  }
+  scalars_.insert(scalars_.end(), scalars.begin(), scalars.end());
+  const Ref first = graph_.append(pattern, refs_, scalars_);
+  for (const Geometry& result : pattern->results) {
+    auto value = std::make_shared<Value>(std::shared_ptr<const Type>(pattern, &result.stored));
+    value->tape = number_;
+    value->ref = static_cast<Ref>(results_.size());
+    results_.push_back(std::move(value));
+  }
+  has_effect_ = has_effect_ || pattern->abandon;
+  ++recorded_;
+  return first;
+}
+
+}  // namespace torch_pjrt::graph

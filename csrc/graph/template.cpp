@@ -1,0 +1,24 @@
+#include "graph/template.h"
+
+#include <atomic>
+#include <utility>
+
+#include "hlo/arrays.h"
+#include "hlo/elementwise.h"
+
+namespace torch_pjrt::graph {
+
+void Emission::raise_later(hlo::Op failed, std::exception_ptr error) {
+  errors.push_back(std::move(error));
+  if (!error_word) error_word = builder.integer(0, DType::kI32);
+  const hlo::Op any = reduce_max(failed, range(0, failed.rank()));
+  error_word =
+      select(any & eq(error_word, 0), builder.integer(std::ssize(errors), DType::kI32), error_word);
+}
+
+int64_t Template::next_id() {
+  static std::atomic<int64_t> count = 0;
+  return ++count;
+}
+
+}  // namespace torch_pjrt::graph

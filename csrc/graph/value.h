@@ -1,0 +1,76 @@
+// A value is an immutable array that holds the bytes of a storage, or of a piece of one.
+//
+// It is born either ready, by an upload, or pending on a tape. A cut submits the pending values
+// that are still held, and the launcher settles each with a buffer or an error. Tapes and cuts
+// keep a value alive without holding it: a value that nobody holds can never be read again, so it
+// need not be computed, and its buffer can be donated.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include "base/type.h"
+#include "pjrt/client.h"
+
+namespace torch_pjrt::graph {
+
+// A value within a graph: result number n is n, and input number n is ~n.
+using Ref = int32_t;
+constexpr Ref kNoRef = std::numeric_limits<Ref>::min();
+constexpr bool is_input(Ref ref) { return ref < 0; }
+
+struct Value {
+  explicit Value(std::shared_ptr<const Type> type) : type(std::move(type)) {}
+
+  void settle(pjrt::Buffer result, std::exception_ptr failure = nullptr) {
+    buffer = std::move(result);
+    error = std::move(failure);
+    settled = true;
+  }
+
+  std::atomic<int> holders = 0;
+
+  // Guarded by the tape's lock. `ref` and `predecessor` count on tape number `tape` only.
+  std::shared_ptr<const Type> type;
+  uint64_t tape = 0;
+  Ref ref = kNoRef;
+  // The input that this value has replaced in its storage: the best buffer to write it into.
+  Ref predecessor = kNoRef;
+
+  // The buffer and the error may be read once `settled` is true.
+  std::atomic<bool> settled = false;
+  pjrt::Buffer buffer;
+  std::exception_ptr error;
+};
+
+using ValuePtr = std::shared_ptr<Value>;
+
+// A reference that counts as holding the value.
+class Held {
+ public:
+  Held() = default;
+  explicit Held(ValuePtr value) : value_(std::move(value)) {
+    if (value_) ++value_->holders;
+  }
+  Held(const Held& other) : Held(other.value_) {}
+  Held(Held&& other) noexcept = default;
+  Held& operator=(Held other) noexcept {
+    value_.swap(other.value_);
+    return *this;
+  }
+  ~Held() {
+    if (value_) --value_->holders;
+  }
+
+  explicit operator bool() const { return value_ != nullptr; }
+  Value* operator->() const { return value_.get(); }
+  const ValuePtr& get() const { return value_; }
+
+ private:
+  ValuePtr value_;
+};
+
+}  // namespace torch_pjrt::graph
