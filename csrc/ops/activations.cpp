@@ -1,0 +1,144 @@
+// Activation functions, softmax, and their gradients.
+#include <cmath>
+#include <numbers>
+
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+constexpr double kRootOfTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715;
+
+Op relu(Call& call) {
+  const Op x = call.tensor("self");
+  return select(x < 0, 0, x);
+}
+
+Op threshold(Call& call) {
+  const Op x = promoted(call, "self");
+  return select(x <= promoted(call, "threshold"), promoted(call, "value"), x);
+}
+
+Op threshold_backward(Call& call) {
+  return select(promoted(call, "self") <= promoted(call, "threshold"), 0,
+                promoted(call, "grad_output"));
+}
+
+// `slope_of` times one where the input is positive, and times the negative slope elsewhere.
+Op leaky(Call& call, Name slope_of) {
+  const Op x = promoted(call, slope_of);
+  return select(promoted(call, "self") > 0, x, x * promoted(call, "negative_slope"));
+}
+
+Op hardtanh(Call& call) {
+  return minimum(maximum(promoted(call, "self"), promoted(call, "min_val")),
+                 promoted(call, "max_val"));
+}
+
+Op hardtanh_backward(Call& call) {
+  const Op x = promoted(call, "self");
+  return select((x <= promoted(call, "min_val")) | (x >= promoted(call, "max_val")), 0,
+                promoted(call, "grad_output"));
+}
+
+Op normal_cdf(Op x) { return 0.5 * (1 + unary("chlo.erf", x * (1 / std::numbers::sqrt2))); }
+
+Op gelu_tanh(Op x) { return tanh(kRootOfTwoOverPi * (x + kGeluCubic * x * x * x)); }
+
+Op gelu(Call& call) {
+  const Op x = promoted(call, "self");
+  return call.text("approximate") == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(x);
+}
+
+Op gelu_backward(Call& call) {
+  const Op grad = promoted(call, "grad_output");
+  const Op x = promoted(call, "self");
+  if (call.text("approximate") != "tanh") {
+    return grad * (normal_cdf(x) + x * exp(-0.5 * x * x) * (kRootOfTwoOverPi / 2));
+  }
+  const Op t = gelu_tanh(x);
+  const Op inner_slope = kRootOfTwoOverPi * (1 + 3 * kGeluCubic * x * x);
+  return grad * 0.5 * (1 + t + x * (1 - t * t) * inner_slope);
+}
+
+Op silu(Call& call) {
+  const Op x = promoted(call, "self");
+  return x / (1 + exp(-x));
+}
+
+Op silu_backward(Call& call) {
+  const Op x = promoted(call, "self");
+  const Op s = sigmoid(x);
+  return promoted(call, "grad_output") * s * (1 + x * (1 - s));
+}
+
+Op sigmoid_backward(Call& call) {
+  const Op y = promoted(call, "output");
+  return promoted(call, "grad_output") * (1 - y) * y;
+}
+
+Op tanh_backward(Call& call) {
+  const Op y = promoted(call, "output");
+  return promoted(call, "grad_output") * (1 - y * y);
+}
+
+// The rows that softmax works on.
+struct Rows {
+  Rows(Call& call, Name name) : x(call.widened(name)), axes(call.axes("dim", x.rank())) {}
+  Op sum(Op values) const { return keep_axes(reduce_sum(values, axes), axes); }
+  Op shifted() const { return x - keep_axes(reduce_max(x, axes), axes); }
+
+  Op x;
+  Dims axes;
+};
+
+Op softmax(Call& call) {
+  const Rows rows(call, "self");
+  const Op weights = exp(rows.shifted());
+  return weights / rows.sum(weights);
+}
+
+Op log_softmax(Call& call) {
+  const Rows rows(call, "self");
+  const Op shifted = rows.shifted();
+  return shifted - log(rows.sum(exp(shifted)));
+}
+
+Op softmax_backward(Call& call) {
+  const Rows output(call, "output");
+  const Op grad = call.tensor("grad_output", output.x.dtype());
+  return output.x * (grad - output.sum(grad * output.x));
+}
+
+Op log_softmax_backward(Call& call) {
+  const Rows output(call, "output");
+  const Op grad = call.tensor("grad_output", output.x.dtype());
+  return grad - exp(output.x) * output.sum(grad);
+}
+
+}  // namespace
+
+void add_activations(Table& table) {
+  table.add("relu", relu);
+  table.add("threshold", threshold);
+  table.add("threshold_backward", threshold_backward);
+  table.add("leaky_relu", [](Call& call) { return leaky(call, "self"); });
+  table.add("leaky_relu_backward", [](Call& call) { return leaky(call, "grad_output"); },
+            {.fixed = {"negative_slope"}});
+  table.add("hardtanh", hardtanh);
+  table.add("hardtanh_backward", hardtanh_backward);
+  table.add("gelu", gelu);
+  table.add("gelu_backward", gelu_backward);
+  table.add("silu", silu);
+  table.add("silu_backward", silu_backward);
+  table.add("sigmoid_backward", sigmoid_backward);
+  table.add("tanh_backward", tanh_backward);
+  table.add("_softmax", softmax);
+  table.add("_log_softmax", log_softmax);
+  table.add("_softmax_backward_data", softmax_backward);
+  table.add("_log_softmax_backward_data", log_softmax_backward);
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,86 @@
+// Scaled dot-product attention on arrays of [batch, head, position, feature].
+#include <cmath>
+
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+constexpr int64_t kPosition = 2;
+constexpr int64_t kFeature = 3;
+
+Op per_head_product(Op a, int64_t a_axis, Op b, int64_t b_axis) {
+  return dot_general(a, b, {a_axis}, {b_axis}, {0, 1});
+}
+
+// The shape of `x` with its query heads split into groups that share one of `heads` keys.
+Dims grouped(Op x, int64_t heads, int64_t query_heads) {
+  return {x.dim(0), heads, query_heads / heads, x.dim(kPosition), x.dim(kFeature)};
+}
+
+struct Attention {
+  explicit Attention(Call& call)
+      : query(call.widened("query")),
+        key(for_each_query_head(call.widened("key"))),
+        value(for_each_query_head(call.widened("value"))),
+        scale(call.has("scale") ? call.number("scale")
+                                : 1 / std::sqrt(static_cast<double>(query.dim(kFeature)))),
+        scores(per_head_product(query, kFeature, key, kFeature) * scale) {
+    if (call.has("attn_mask")) scores = scores + call.tensor("attn_mask", scores.dtype());
+    if (call.flag("is_causal")) {
+      const Op visible = positions(call.builder(), scores.dims(), 3, DType::kI32) <=
+                         positions(call.builder(), scores.dims(), 2, DType::kI32);
+      scores = select(visible, scores, -HUGE_VAL);
+    }
+  }
+
+  Op for_each_query_head(Op x) const {
+    if (x.dim(1) == query.dim(1)) return x;
+    return reshape(broadcast_in_dim(x, grouped(x, x.dim(1), query.dim(1)), {0, 1, 3, 4}),
+                   {x.dim(0), query.dim(1), x.dim(kPosition), x.dim(kFeature)});
+  }
+
+  Op query;
+  Op key;
+  Op value;
+  double scale;
+  Op scores;
+};
+
+// A row whose keys are all masked gives zeros, not NaN.
+Results attend(Call& call) {
+  const Attention attention(call);
+  const Op largest = keep_axes(reduce_max(attention.scores, {3}), {3});
+  const Op shift = select(eq(largest, -HUGE_VAL), 0, largest);
+  const Op weights = exp(attention.scores - shift);
+  const Op sum = keep_axes(reduce_sum(weights, {3}), {3});
+  const Op total = select(eq(sum, 0), 1, sum);
+  return {per_head_product(weights, 3, attention.value, kPosition) / total, shift + log(total)};
+}
+
+Results attend_backward(Call& call) {
+  const Attention attention(call);
+  const Op grad = call.widened("grad_out");
+  const Op weights = exp(attention.scores - keep_axes(call.widened("logsumexp"), {3}));
+  const Op expected = keep_axes(reduce_sum(grad * call.widened("out"), {kFeature}), {kFeature});
+  const Op grad_scores = weights *
+                         (per_head_product(grad, kFeature, attention.value, kFeature) - expected) *
+                         attention.scale;
+  const auto sum_groups = [&](Op x, Name like) {
+    const int64_t heads = call.type_of(like).dims[1];
+    return heads == x.dim(1) ? x : reduce_sum(reshape(x, grouped(x, heads, x.dim(1))), {2});
+  };
+  return {per_head_product(grad_scores, 3, attention.key, kPosition),
+          sum_groups(per_head_product(grad_scores, 2, attention.query, kPosition), "key"),
+          sum_groups(per_head_product(weights, 2, grad, kPosition), "value")};
+}
+
+}  // namespace
+
+void add_attention(Table& table) {
+  table.add("_scaled_dot_product_flash_attention_for_cpu", attend);
+  table.add("_scaled_dot_product_flash_attention_for_cpu_backward", attend_backward);
+}
+
+}  // namespace torch_pjrt::ops

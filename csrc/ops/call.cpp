@@ -1,0 +1,121 @@
+#include "ops/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+
+namespace torch_pjrt::ops {
+
+const Argument* Signature::find(Name name) const {
+  if (name.text == nullptr) {
+    return name.position < std::ssize(arguments) ? &arguments[name.position] : nullptr;
+  }
+  const auto found = std::ranges::find(arguments, name.text, &Argument::name);
+  return found == arguments.end() ? nullptr : &*found;
+}
+
+const Argument& Signature::at(Name name) const {
+  if (const Argument* argument = find(name)) return *argument;
+  throw std::logic_error(cat(op, " has no argument ",
+                             name.text != nullptr ? name.text : std::to_string(name.position)));
+}
+
+bool Signature::has(Name name) const {
+  const Argument* argument = find(name);
+  return argument != nullptr && !std::holds_alternative<std::monostate>(argument->value);
+}
+
+const Type& Signature::type_of(Name name) const { return std::get<Operand>(at(name).value).type; }
+
+const Operands& Signature::list(Name name) const { return std::get<Operands>(at(name).value); }
+
+int64_t Signature::integer(Name name) const { return std::get<int64_t>(at(name).value); }
+
+double Signature::number(Name name) const {
+  const auto* real = std::get_if<double>(&at(name).value);
+  return real != nullptr ? *real : static_cast<double>(integer(name));
+}
+
+std::string Signature::text(Name name) const {
+  return has(name) ? std::get<std::string>(at(name).value) : "";
+}
+
+Dims Signature::integers(Name name, int64_t count) const {
+  if (!has(name)) return {};
+  const auto* list = std::get_if<Dims>(&at(name).value);
+  if (list != nullptr && list->size() != 1) return *list;
+  return Dims(count, list != nullptr ? list->front() : integer(name));
+}
+
+int64_t Signature::axis(Name name, int64_t rank) const {
+  const int64_t given = integer(name);
+  return given < 0 ? given + std::max<int64_t>(rank, 1) : given;
+}
+
+Dims Signature::axes(Name name, int64_t rank) const {
+  Dims given = integers(name);
+  if (given.empty() || rank == 0) return range(0, rank);
+  for (int64_t& each : given) each = each < 0 ? each + rank : each;
+  std::ranges::sort(given);
+  return given;
+}
+
+const Type& Signature::result(size_t index) const {
+  const std::optional<Type>& type = results.at(index);
+  if (!type) throw std::logic_error(cat(op, " has no result ", index));
+  return *type;
+}
+
+Call::Call(Signature signature, graph::Emission& emission, const Ops& tensors, const Ops& scalars)
+    : Signature(std::move(signature)),
+      emission_(emission),
+      tensors_(tensors),
+      scalars_(scalars),
+      read_(tensors.size()) {}
+
+Op Call::tensor(const Operand& operand) {
+  if (operand.is_scalar) {
+    Op number = scalars_.at(operand.index);
+    if (is_complex(operand.type.dtype)) number = complex(number, scalars_.at(operand.index + 1));
+    return convert(number, operand.type.dtype);
+  }
+  if (operand.type.numel() == 0) return hlo::full(builder(), operand.type, 0);
+  read_.at(operand.index) = true;
+  Op value = tensors_[operand.index];
+  if (operand.conjugated) value = conj(value);
+  return operand.negated ? -value : value;
+}
+
+Op Call::tensor(Name name) {
+  const auto& value = at(name).value;
+  if (const auto* whole = std::get_if<int64_t>(&value)) return builder().integer(*whole);
+  if (const auto* real = std::get_if<double>(&value)) return builder().real(*real, DType::kF64);
+  return tensor(std::get<Operand>(value));
+}
+
+Op Call::tensor(Name name, DType dtype) { return convert(tensor(name), dtype); }
+
+Op Call::widened(Name name) { return tensor(name, math_type_of(type_of(name).dtype)); }
+
+Op Call::random_key() const { return bitcast(scalars_.back(), DType::kU64); }
+
+void Call::mutate(Name name, Op value) {
+  const auto& operand = std::get<Operand>(at(name).value);
+  if (operand.type.numel() != 0) mutations_.emplace_back(operand.index, value);
+}
+
+Op Call::checked_indices(Op indices, int64_t size) {
+  indices = convert(indices, DType::kI64);
+  const Op outside = (indices < 0) | (indices >= builder().integer(size));
+  emission_.raise_later(outside, std::make_exception_ptr(graph::IndexError(
+                                     cat(op, ": index out of range for a dimension of size ", size,
+                                         " (found when the program ran, after the call)"))));
+  return select(outside, 0, indices);
+}
+
+void Call::raise_later(Op failed, const std::string& message) {
+  emission_.raise_later(failed, std::make_exception_ptr(std::runtime_error(op + ": " + message)));
+}
+
+}  // namespace torch_pjrt::ops

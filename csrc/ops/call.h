@@ -1,0 +1,112 @@
+// What a lowering sees of a call. The CPU's kernel has already accepted these arguments and fixed
+// the results' types, so a lowering only says how to compute them.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/template.h"
+#include "hlo/arrays.h"
+#include "hlo/elementwise.h"
+
+namespace torch_pjrt::ops {
+
+using hlo::Op;
+using hlo::Ops;
+
+// A tensor on the device, or a number that rides on the node.
+struct Operand {
+  Type type;
+  bool is_scalar = false;
+  // Its position among the call's tensors or scalars. A complex scalar takes two.
+  size_t index = 0;
+  bool conjugated = false;
+  bool negated = false;
+};
+using Operands = std::vector<std::optional<Operand>>;
+
+struct Argument {
+  std::string name;
+  std::variant<std::monostate, int64_t, double, Dims, std::string, Operand, Operands> value;
+};
+
+// An argument's name in the op's schema, or its position.
+struct Name {
+  Name(const char* text) : text(text) {}      // NOLINT(google-explicit-constructor)
+  Name(int position) : position(position) {}  // NOLINT(google-explicit-constructor)
+  const char* text = nullptr;
+  int position = 0;
+};
+
+struct Signature {
+  // False for None, and for an argument that this overload does not have.
+  bool has(Name name) const;
+  const Type& type_of(Name name) const;
+  const Operands& list(Name name) const;
+  int64_t integer(Name name) const;
+  bool flag(Name name) const { return has(name) && integer(name) != 0; }
+  double number(Name name) const;
+  std::string text(Name name) const;
+  // A single value is repeated `count` times, as PyTorch does for strides and the like.
+  Dims integers(Name name, int64_t count = 1) const;
+  int64_t axis(Name name, int64_t rank) const;
+  // Sorted and non-negative. None and the empty list mean every axis.
+  Dims axes(Name name, int64_t rank) const;
+
+  const Type& result(size_t index = 0) const;
+  bool wants(size_t index) const { return results.at(index).has_value(); }
+
+  const Argument* find(Name name) const;
+  const Argument& at(Name name) const;
+
+  std::string op;
+  std::vector<Argument> arguments;
+  // Absent where the op returns no tensor.
+  std::vector<std::optional<Type>> results;
+  // The operands' promoted dtype, and the same with integers promoted to the default float.
+  DType common = DType::kF32;
+  DType floating = DType::kF32;
+};
+
+// Thrown by a lowering for arguments it does not cover, which then run on the CPU.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Call : public Signature {
+ public:
+  Call(Signature signature, graph::Emission& emission, const Ops& tensors, const Ops& scalars);
+
+  hlo::Builder& builder() const { return emission_.builder; }
+
+  // A tensor or a number of any kind. Only what is asked for here is an operand of the node.
+  Op tensor(Name name);
+  Op tensor(Name name, DType dtype);
+  Op tensor(const Operand& operand);
+  // In the dtype that arithmetic on it is carried out in.
+  Op widened(Name name);
+  // The 64 bits that fix this call's random numbers.
+  Op random_key() const;
+
+  // Writes an argument that the op does not return.
+  void mutate(Name name, Op value);
+  // Returns `indices` made safe for an axis of `size`; any that was not raises at the next read.
+  Op checked_indices(Op indices, int64_t size);
+  void raise_later(Op failed, const std::string& message);
+
+  const std::vector<bool>& tensors_read() const { return read_; }
+  // Each names its argument by its position among the call's tensors.
+  const std::vector<std::pair<size_t, Op>>& mutations() const { return mutations_; }
+
+ private:
+  graph::Emission& emission_;
+  const Ops& tensors_;
+  const Ops& scalars_;
+  std::vector<bool> read_;
+  std::vector<std::pair<size_t, Op>> mutations_;
+};
+
+}  // namespace torch_pjrt::ops

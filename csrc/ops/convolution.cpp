@@ -1,0 +1,103 @@
+// Convolutions of any rank. A transposed one is the gradient of a plain one, and the reverse.
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+constexpr hlo::ConvolutionAxes kPlain{.batch = 0, .feature = 1};
+constexpr hlo::ConvolutionAxes kSwapped{.batch = 1, .feature = 0};
+
+class Convolution {
+ public:
+  explicit Convolution(const Call& call)
+      : spatial_(call.type_of("weight").rank() - 2),
+        stride_(call.integers("stride", spatial_)),
+        padding_(call.integers("padding", spatial_)),
+        dilation_(call.integers("dilation", spatial_)),
+        groups_(call.integer("groups")) {}
+
+  Op forward(Op x, Op weight) const {
+    const hlo::Window window{
+        .strides = stride_, .low = padding_, .high = padding_, .window_dilation = dilation_};
+    return convolution(x, weight, {kPlain, kPlain, kPlain, window, groups_});
+  }
+
+  Op input_gradient(Op grad, Op weight, const Dims& input) const {
+    hlo::Window window{.input_dilation = stride_, .window_dilation = dilation_};
+    for (int64_t i = 0; i < spatial_; ++i) {
+      window.low.push_back(dilation_[i] * (weight.dim(i + 2) - 1) - padding_[i]);
+      window.high.push_back(input[i + 2] - 1 + padding_[i] - stride_[i] * (grad.dim(i + 2) - 1));
+    }
+    // Each group's outputs become its inputs, so the groups move to the second axis.
+    const Dims taps = pick(weight.dims(), range(2, weight.rank()));
+    const int64_t outputs = weight.dim(0) / groups_;
+    Op kernel = reverse(weight, range(2, weight.rank()));
+    if (groups_ > 1) {
+      kernel = reshape(
+          transpose(reshape(kernel, {groups_, outputs, weight.dim(1) * product(taps)}), {1, 0, 2}),
+          joined({outputs, input[1]}, taps));
+    }
+    return convolution(grad, kernel, {kPlain, kSwapped, kPlain, window, groups_});
+  }
+
+  Op weight_gradient(Op x, Op grad, const Dims& weight) const {
+    hlo::Window window{.strides = dilation_, .low = padding_, .window_dilation = stride_};
+    for (int64_t i = 0; i < spatial_; ++i) {
+      const int64_t reach =
+          dilation_[i] * (weight[i + 2] - 1) + stride_[i] * (grad.dim(i + 2) - 1) + 1;
+      window.high.push_back(reach - x.dim(i + 2) - padding_[i]);
+    }
+    return convolution(x, grad, {kSwapped, kSwapped, kSwapped, window, 1, groups_});
+  }
+
+ private:
+  int64_t spatial_;
+  Dims stride_;
+  Dims padding_;
+  Dims dilation_;
+  int64_t groups_;
+};
+
+Op convolve(Call& call) {
+  const Convolution how(call);
+  const Op x = call.widened("input");
+  const Op weight = call.widened("weight");
+  const Op out = call.flag("transposed") ? how.input_gradient(x, weight, call.result().dims)
+                                         : how.forward(x, weight);
+  return call.has("bias") ? out + along(call.tensor("bias", out.dtype()), 1, out.rank()) : out;
+}
+
+Results convolve_backward(Call& call) {
+  const Convolution how(call);
+  const bool transposed = call.flag("transposed");
+  const Op grad = call.widened("grad_output");
+  Results gradients = {{}, {}, {}};
+  if (call.wants(0)) {
+    const Op weight = call.widened("weight");
+    gradients.values[0] = transposed ? how.forward(grad, weight)
+                                     : how.input_gradient(grad, weight, call.result(0).dims);
+    // Output padding of a stride or more, which dilation allows, adds windows that no input has.
+    gradients.values[0] = slice(gradients.values[0], Dims(grad.rank(), 0), call.result(0).dims);
+  }
+  if (call.wants(1)) {
+    const Op x = call.widened("input");
+    gradients.values[1] = how.weight_gradient(transposed ? grad : x, transposed ? x : grad,
+                                              call.type_of("weight").dims);
+  }
+  if (call.wants(2)) gradients.values[2] = reduce_sum(grad, other_axes(grad.rank(), {1}));
+  return gradients;
+}
+
+bool has_elements(const Signature& call) {
+  return call.type_of("input").numel() != 0 && call.type_of("weight").numel() != 0;
+}
+
+}  // namespace
+
+void add_convolution(Table& table) {
+  table.add("convolution _convolution", convolve, {.accepts = has_elements});
+  table.add("convolution_backward", convolve_backward, {.accepts = has_elements});
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,110 @@
+// Layer norm and batch norm, which differ in the axes they average over.
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+// Statistics keep their reduced axes, for broadcasting.
+struct Statistics {
+  Op mean;
+  Op variance;
+};
+
+Op mean_over(Op x, const Dims& axes) { return keep_axes(reduce_mean(x, axes), axes); }
+
+Statistics statistics_of(Op x, const Dims& axes) {
+  const Op mean = mean_over(x, axes);
+  const Op centered = x - mean;
+  return {mean, mean_over(centered * centered, axes)};
+}
+
+Op inverse_deviation(Call& call, Op variance) { return 1 / sqrt(variance + call.number("eps")); }
+
+// The gradient of normalizing, given that of its result `normal`.
+Op through_statistics(Op grad, Op normal, const Dims& axes) {
+  return grad - mean_over(grad, axes) - normal * mean_over(grad * normal, axes);
+}
+
+Dims normalized_axes(const Call& call, Op x) {
+  return range(x.rank() - std::ssize(call.integers("normalized_shape")), x.rank());
+}
+
+Results layer_norm(Call& call) {
+  const Op x = call.widened("input");
+  const auto [mean, variance] = statistics_of(x, normalized_axes(call, x));
+  const Op scale = inverse_deviation(call, variance);
+  Op out = (x - mean) * scale;
+  if (call.has("weight")) out = out * call.tensor("weight", x.dtype());
+  if (call.has("bias")) out = out + call.tensor("bias", x.dtype());
+  return {out, mean, scale};
+}
+
+Results layer_norm_backward(Call& call) {
+  const Op x = call.widened("input");
+  const Dims axes = normalized_axes(call, x);
+  const Dims rows = other_axes(x.rank(), axes);
+  const auto per_row = [&](Name name) {
+    return keep_axes(reshape(call.tensor(name, x.dtype()), pick(x.dims(), rows)), axes);
+  };
+  const Op grad = call.tensor("grad_out", x.dtype());
+  const Op scale = per_row("rstd");
+  const Op normal = (x - per_row("mean")) * scale;
+  const Op weighted = call.has("weight") ? grad * call.tensor("weight", x.dtype()) : grad;
+  return {through_statistics(weighted, normal, axes) * scale, reduce_sum(grad * normal, rows),
+          reduce_sum(grad, rows)};
+}
+
+Op per_channel(Call& call, Name name, Op x) {
+  return along(call.tensor(name, x.dtype()), 1, x.rank());
+}
+
+void update_running(Call& call, Name name, Op latest) {
+  if (!call.has(name)) return;
+  const Op momentum = call.tensor("momentum", latest.dtype());
+  call.mutate(name,
+              momentum * flatten(latest) + (1 - momentum) * call.tensor(name, latest.dtype()));
+}
+
+Results batch_norm(Call& call) {
+  const Op x = call.widened("input");
+  const Dims axes = other_axes(x.rank(), {1});
+  Statistics used;
+  if (call.flag("training")) {
+    used = statistics_of(x, axes);
+    const auto count = static_cast<double>(product(pick(x.dims(), axes)));
+    update_running(call, "running_mean", used.mean);
+    update_running(call, "running_var", used.variance * (count / (count - 1)));
+  } else {
+    used = {per_channel(call, "running_mean", x), per_channel(call, "running_var", x)};
+  }
+  const Op scale = inverse_deviation(call, used.variance);
+  Op out = (x - used.mean) * (call.has("weight") ? scale * per_channel(call, "weight", x) : scale);
+  if (call.has("bias")) out = out + per_channel(call, "bias", x);
+  return {out, used.mean, scale};
+}
+
+Results batch_norm_backward(Call& call) {
+  const Op x = call.widened("input");
+  const Dims axes = other_axes(x.rank(), {1});
+  const bool training = call.flag("train");
+  const Op grad = call.tensor("grad_out", x.dtype());
+  const Op scale = training ? per_channel(call, "save_invstd", x)
+                            : inverse_deviation(call, per_channel(call, "running_var", x));
+  const Op normal = (x - per_channel(call, training ? "save_mean" : "running_mean", x)) * scale;
+  const Op factor = call.has("weight") ? scale * per_channel(call, "weight", x) : scale;
+  return {(training ? through_statistics(grad, normal, axes) : grad) * factor,
+          reduce_sum(grad * normal, axes), reduce_sum(grad, axes)};
+}
+
+}  // namespace
+
+void add_normalization(Table& table) {
+  table.add("native_layer_norm", layer_norm);
+  table.add("native_layer_norm_backward", layer_norm_backward);
+  table.add("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats",
+            batch_norm, {.riding = {"momentum"}});
+  table.add("native_batch_norm_backward", batch_norm_backward);
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,33 @@
+// Products of matrices and vectors.
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+// The product of the arguments at `first` and after it: batches, matrices or vectors.
+Op product_at(Call& call, int first) {
+  const Op a = call.tensor(first);
+  const Op b = call.tensor(first + 1);
+  const Dims batch = range(0, a.rank() - 2);
+  return dot_general(a, b, {a.rank() - 1}, {std::ssize(batch)}, batch);
+}
+
+// With a beta of zero `self` is ignored, NaN and all.
+Op add_product(Call& call) {
+  const Op product = scaled(call, "alpha", product_at(call, 1));
+  const Op self = call.tensor("self", product.dtype());
+  if (call.tensor("beta").known_integer() == 1) return product + self;
+  const Op beta = call.tensor("beta", product.dtype());
+  return select(eq(beta, 0), product, product + beta * self);
+}
+
+}  // namespace
+
+void add_products(Table& table) {
+  const Traits complex{.complex = true};
+  table.add("mm bmm mv dot", [](Call& call) { return product_at(call, 0); }, complex);
+  table.add("addmm baddbmm addmv", add_product, complex);
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,121 @@
+// Sums, extremes, norms and scans.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+using Reduce = std::function<Op(Op, const Dims&)>;
+
+// The operand is converted to the result's dtype first, as the `dtype` argument asks.
+Op accumulated(Call& call) {
+  const DType dtype = call.result().dtype;
+  return convert(call.tensor("self", dtype), math_type_of(dtype));
+}
+
+Lower reduction(const Reduce& function) {
+  return [function](Call& call) {
+    const Op x = accumulated(call);
+    return function(x, call.axes("dim", x.rank()));
+  };
+}
+
+Op reduce_product(Op x, const Dims& axes) {
+  return reduce(x, x.builder().real(1, x.dtype()), axes, std::multiplies<>());
+}
+
+// Unlike other reductions, these take an empty list of dimensions to mean none.
+Lower logical_reduction(const Reduce& function) {
+  return [function](Call& call) {
+    const Op x = call.tensor("self", DType::kBool);
+    const bool none = call.has("dim") && call.integers("dim").empty();
+    return none ? x : function(x, call.axes("dim", x.rank()));
+  };
+}
+
+// The extreme and its first position. NaN counts as more extreme than any number.
+Results extreme_with_index(Call& call, bool largest) {
+  const Op x = call.has("dim") ? at_least_1d(call.widened("self")) : flatten(call.widened("self"));
+  const int64_t axis = call.has("dim") ? call.axis("dim", x.rank()) : 0;
+  hlo::Builder& builder = call.builder();
+  const Op start = largest ? lowest(builder, x.dtype()) : highest(builder, x.dtype());
+  const Ops best = hlo::reduce(
+      {x, positions(builder, x.dims(), axis)}, {start, highest(builder, DType::kI64)}, {axis},
+      [largest](const Ops& pair) {
+        const Op a = pair[0];
+        const Op b = pair[2];
+        const Op tie = eq(a, b) | (is_nan(a) & is_nan(b));
+        const Op first = select(tie, pair[1] < pair[3], (largest ? a > b : a < b) | is_nan(a));
+        return Ops{select(first, a, b), select(first, pair[1], pair[3])};
+      });
+  return {best[0], best[1]};
+}
+
+struct Moments {
+  Op variance;
+  Op mean;
+};
+
+Moments moments(Call& call) {
+  const Op x = call.widened("self");
+  const Dims axes = call.axes("dim", x.rank());
+  const Op mean = reduce_mean(x, axes);
+  const Op centered = x - keep_axes(mean, axes);
+  const double correction = call.has("correction") ? call.number("correction") : 1;
+  const double freedom = static_cast<double>(product(pick(x.dims(), axes))) - correction;
+  return {reduce_sum(centered * centered, axes) / std::max(freedom, 0.0), mean};
+}
+
+Results var_mean(Call& call) {
+  const Moments both = moments(call);
+  return {both.variance, both.mean};
+}
+
+Op vector_norm(Call& call) {
+  const Op x = abs(accumulated(call));
+  const Dims axes = call.axes("dim", x.rank());
+  const double order = call.number("ord");
+  if (order == 2) return sqrt(reduce_sum(x * x, axes));
+  if (order == 1) return reduce_sum(x, axes);
+  if (order == 0) return reduce_sum(convert(ne(x, 0), x.dtype()), axes);
+  if (std::isinf(order)) return order > 0 ? reduce_max(x, axes) : reduce_min(x, axes);
+  return pow(reduce_sum(pow(x, order), axes), 1 / order);
+}
+
+Op cumsum(Call& call) {
+  const Op x = at_least_1d(accumulated(call));
+  const int64_t axis = call.axis("dim", x.rank());
+  Dims sizes(x.rank(), 1);
+  Dims low(x.rank(), 0);
+  sizes[axis] = x.dim(axis);
+  low[axis] = x.dim(axis) - 1;
+  return sum_window(x, sizes, {.low = low});
+}
+
+}  // namespace
+
+void add_reductions(Table& table) {
+  const Traits complex{.complex = true};
+  const Traits corrected{.fixed = {"correction"}};
+  table.add("sum sum.dim_IntList", reduction(hlo::reduce_sum), complex);
+  table.add("mean mean.dim", reduction(reduce_mean));
+  table.add("prod prod.dim_int", reduction(reduce_product));
+  table.add("max amax", reduction(hlo::reduce_max));
+  table.add("min amin", reduction(hlo::reduce_min));
+  table.add("any any.dim any.dims", logical_reduction(hlo::reduce_max), complex);
+  table.add("all all.dim all.dims", logical_reduction(hlo::reduce_min), complex);
+  table.add("max.dim", [](Call& call) { return extreme_with_index(call, true); });
+  table.add("min.dim", [](Call& call) { return extreme_with_index(call, false); });
+  table.add("argmax", [](Call& call) { return extreme_with_index(call, true).values[1]; });
+  table.add("argmin", [](Call& call) { return extreme_with_index(call, false).values[1]; });
+  table.add("var.correction", [](Call& call) { return moments(call).variance; }, corrected);
+  table.add("std.correction", [](Call& call) { return sqrt(moments(call).variance); }, corrected);
+  table.add("var_mean.correction", var_mean, corrected);
+  table.add("linalg_vector_norm", vector_norm, {.fixed = {"ord"}});
+  table.add("cumsum", cumsum, complex);
+}
+
+}  // namespace torch_pjrt::ops

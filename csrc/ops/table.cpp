@@ -1,0 +1,29 @@
+#include "ops/table.h"
+
+#include <sstream>
+
+namespace torch_pjrt::ops {
+
+void Table::add(std::string_view names, const Lower& lower, const Traits& traits) {
+  std::istringstream words{std::string(names)};
+  for (std::string name; words >> name;) {
+    if (!entries_.try_emplace(name, Lowering{lower, traits}).second) {
+      throw std::logic_error(name + " has two lowerings");
+    }
+  }
+}
+
+const Table& lowerings() {
+  static const Table* const table = [] {
+    auto* all = new Table;  // Never destroyed: the launcher may use it during exit.
+    for (auto* add_family : {add_activations, add_attention, add_convolution, add_indexing,
+                             add_losses, add_movement, add_normalization, add_pointwise,
+                             add_pooling, add_products, add_random, add_reductions}) {
+      add_family(*all);
+    }
+    return all;
+  }();
+  return *table;
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,68 @@
+// The table of lowerings. Each file of this folder adds one family of ops to it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ops/call.h"
+
+namespace torch_pjrt::ops {
+
+// One value for each result in the schema. Each is then converted to its result's dtype, and
+// reshaped or broadcast to its shape.
+struct Results {
+  Results(Op only) : values{only} {}  // NOLINT(google-explicit-constructor)
+  Results(std::initializer_list<Op> all) : values(all) {}
+  Ops values;
+};
+
+using Lower = std::function<Results(Call&)>;
+
+struct Traits {
+  // Without this, complex operands run on the CPU.
+  bool complex = false;
+  // Arguments of type Scalar ride on the node, but for these, which are part of the signature.
+  std::vector<std::string> fixed;
+  // Arguments of type float are part of the signature, but for these, which ride on the node.
+  std::vector<std::string> riding;
+  // The CPU's kernel is tried on zeros, or on ones for an op that divides.
+  bool divides = false;
+  // If set, calls that it refuses run on the CPU. It is asked before the results are known.
+  std::function<bool(const Signature&)> accepts;
+};
+
+struct Lowering {
+  Lower lower;
+  Traits traits;
+};
+
+class Table {
+ public:
+  // `names` are ATen overloads apart by spaces, such as "add.Tensor add.Scalar". A functional
+  // overload brings its in-place and out= forms with it.
+  void add(std::string_view names, const Lower& lower, const Traits& traits = {});
+
+  const std::map<std::string, Lowering>& entries() const { return entries_; }
+
+ private:
+  std::map<std::string, Lowering> entries_;
+};
+
+const Table& lowerings();
+
+void add_activations(Table& table);
+void add_attention(Table& table);
+void add_convolution(Table& table);
+void add_indexing(Table& table);
+void add_losses(Table& table);
+void add_movement(Table& table);
+void add_normalization(Table& table);
+void add_pointwise(Table& table);
+void add_pooling(Table& table);
+void add_products(Table& table);
+void add_random(Table& table);
+void add_reductions(Table& table);
+
+}  // namespace torch_pjrt::ops
