@@ -1,0 +1,210 @@
+#include "device/arguments.h"
+
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <set>
+
+#include "device/on_host.h"
+#include "device/tensor.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+// Each argument's words start with one of these.
+enum Tag : int8_t { kNone = -8, kTensor, kHostTensor, kRiding, kInteger, kReal, kList, kText };
+
+constexpr uint32_t kScalarsPerFamily = 8;
+thread_local uint32_t foreach_family = 0;
+
+at::Scalar value_of(const at::Tensor& host) {
+  if (host.scalar_type() == at::kDouble && !host.is_neg()) return *host.const_data_ptr<double>();
+  return host.item();
+}
+
+class Describer {
+ public:
+  ops::Argument describe(const c10::Argument& argument, Role role, const c10::IValue& value) {
+    static const std::set<std::string> kPromotedScalars = {"self", "other", "exponent", "min",
+                                                           "max"};
+    if (value.isScalar() && kPromotedScalars.contains(argument.name())) {
+      promoted_.push_back(value);
+    }
+    ops::Argument out{.name = argument.name()};
+    if (value.isTensor()) {
+      if (const auto operand = tensor(value, !argument.is_out())) out.value = *operand;
+    } else if (value.isTensorList() || value.isOptionalTensorList()) {
+      ops::Operands list;
+      for (const c10::IValue& item : value.toListRef()) list.push_back(tensor(item, true));
+      out.value = list;
+    } else if (value.isScalar() && role == Role::kRiding) {
+      out.value = scalar(value.toScalar().type());
+    } else if (value.isInt() || value.isBool()) {
+      out.value = value.toScalar().toLong();
+    } else if (value.isDouble()) {
+      out.value = value.toDouble();
+    } else if (value.isIntList()) {
+      out.value = value.toIntVector();
+    } else if (value.isString()) {
+      out.value = value.toStringRef();
+    } else if (value.isComplexDouble()) {
+      throw ops::Unsupported("a complex constant");
+    }
+    return out;
+  }
+
+  // PyTorch refuses to promote the wide unsigned types. An op that accepts them beside others
+  // only moves data, and has no use for the answer.
+  c10::ScalarType promoted() const {
+    at::native::ResultTypeState state;
+    try {
+      for (const c10::IValue& value : promoted_) {
+        state = value.isTensor() ? at::native::update_result_type_state(value.toTensor(), state)
+                                 : at::native::update_result_type_state(value.toScalar(), state);
+      }
+      return at::native::result_type(state);
+    } catch (const c10::Error&) {
+      return at::kLong;
+    }
+  }
+
+ private:
+  std::optional<ops::Operand> tensor(const c10::IValue& value, bool promotes) {
+    if (value.isNone() || !value.toTensor().defined()) return std::nullopt;
+    const at::Tensor& given = value.toTensor();
+    if (promotes) promoted_.emplace_back(given);
+    if (!given.is_xla()) return scalar(given.scalar_type());
+    return ops::Operand{.type = geometry_of(given).type(),
+                        .index = tensors_++,
+                        .conjugated = given.is_conj(),
+                        .negated = given.is_neg()};
+  }
+
+  ops::Operand scalar(c10::ScalarType type) {
+    const size_t index = scalars_;
+    scalars_ += c10::isComplexType(type) ? 2 : 1;
+    return {.type = {to_dtype(type), {}}, .is_scalar = true, .index = index};
+  }
+
+  size_t tensors_ = 0;
+  size_t scalars_ = 0;
+  std::vector<c10::IValue> promoted_;
+};
+
+}  // namespace
+
+std::vector<Role> roles_of(const c10::FunctionSchema& schema, const ops::Traits& traits) {
+  std::vector<Role> roles;
+  for (const c10::Argument& argument : schema.arguments()) {
+    const c10::Type& type = *argument.type();
+    const bool is_scalar = c10::NumberType::get()->isSubtypeOf(type);
+    if (takes_generator(argument)) {
+      roles.push_back(Role::kGenerator);
+    } else if (type == *c10::ListType::ofOptionalTensors()) {
+      roles.push_back(Role::kIndices);
+    } else if (is_scalar ? std::ranges::count(traits.fixed, argument.name()) == 0
+                         : std::ranges::count(traits.riding, argument.name()) != 0) {
+      roles.push_back(Role::kRiding);
+    } else {
+      roles.push_back(Role::kFixed);
+    }
+  }
+  return roles;
+}
+
+Arguments::Arguments(const c10::OperatorHandle& op, const std::vector<Role>& roles,
+                     c10::ArrayRef<c10::IValue> values, Words& signature)
+    : op_(op), roles_(roles), signature_(signature) {
+  signature_.assign(1, static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
+  for (size_t position = 0; position < values.size(); ++position) {
+    if (roles[position] == Role::kGenerator) {
+      generator = &values[position];
+    } else {
+      add(values[position], position);
+    }
+  }
+}
+
+void Arguments::add(const c10::IValue& value, size_t position) {
+  if (value.isTensor()) {
+    add_tensor(value.toTensor(), position);
+  } else if (value.isNone()) {
+    signature_.push_back(kNone);
+  } else if (value.isScalar() && (roles_[position] == Role::kRiding || value.isComplexDouble())) {
+    const at::Scalar number = value.toScalar();
+    signature_.insert(signature_.end(), {kRiding, static_cast<int64_t>(number.type())});
+    add_scalar(number);
+  } else if (value.isInt() || value.isBool()) {
+    signature_.insert(signature_.end(), {kInteger, value.toScalar().toLong()});
+  } else if (value.isDouble()) {
+    signature_.insert(signature_.end(), {kReal, std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isList()) {
+    signature_.insert(signature_.end(), {kList, std::ssize(value.toListRef())});
+    for (const c10::IValue& item : value.toListRef()) add(item, position);
+  } else {
+    TORCH_CHECK(value.isString(), op_.operator_name(), ": the xla device cannot record a ",
+                value.tagKind(), " as argument '", op_.schema().arguments()[position].name(), "'");
+    signature_.push_back(kText);
+    append_list(signature_, value.toStringRef());
+  }
+}
+
+void Arguments::add_tensor(const at::Tensor& tensor, size_t position) {
+  if (!tensor.defined()) {
+    signature_.push_back(kNone);
+  } else if (tensor.is_xla()) {
+    signature_.push_back(kTensor);
+    append_geometry(signature_, tensor);
+    tensors.push_back(&tensor);
+  } else {
+    check_host_operand(op_, op_.schema().arguments()[position], tensor);
+    signature_.insert(signature_.end(), {kHostTensor, static_cast<int64_t>(tensor.scalar_type()),
+                                         tensor.unsafeGetTensorImpl()->is_wrapped_number()});
+    add_scalar(value_of(tensor));
+  }
+}
+
+void Arguments::add_scalar(const at::Scalar& number) {
+  const auto push = [&](int64_t bits, DType dtype) {
+    const bool in_foreach = foreach_family != 0;
+    const auto family = static_cast<uint32_t>(foreach_family + scalars.size() % kScalarsPerFamily);
+    scalars.push_back({bits, dtype, in_foreach, in_foreach ? family : 0});
+  };
+  if (number.isFloatingPoint()) {
+    push(std::bit_cast<int64_t>(number.toDouble()), DType::kF64);
+  } else if (number.isComplex()) {
+    push(std::bit_cast<int64_t>(number.toComplexDouble().real()), DType::kF64);
+    push(std::bit_cast<int64_t>(number.toComplexDouble().imag()), DType::kF64);
+  } else if (number.type() == at::kUInt64) {
+    push(static_cast<int64_t>(number.toUInt64()), DType::kI64);
+  } else {
+    push(number.toLong(), DType::kI64);
+  }
+}
+
+ops::Signature describe(const c10::OperatorHandle& op, const std::vector<Role>& roles,
+                        c10::ArrayRef<c10::IValue> values) {
+  ops::Signature signature{.op = op.operator_name().name};
+  Describer describer;
+  for (size_t i = 0; i < values.size(); ++i) {
+    signature.arguments.push_back(
+        describer.describe(op.schema().arguments()[i], roles[i], values[i]));
+  }
+  signature.common = to_dtype(describer.promoted());
+  signature.floating = is_inexact(signature.common)
+                           ? signature.common
+                           : to_dtype(c10::get_default_dtype_as_scalartype());
+  return signature;
+}
+
+ForeachScope::ForeachScope() : outer_(foreach_family) {
+  static std::atomic<uint32_t> last_family = 0;
+  foreach_family = last_family += kScalarsPerFamily;
+}
+
+ForeachScope::~ForeachScope() { foreach_family = outer_; }
+
+}  // namespace torch_pjrt::device

@@ -1,0 +1,117 @@
+#include "device/fallback.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <torch/library.h>
+
+#include <mutex>
+#include <set>
+
+#include "device/generator.h"
+#include "device/on_host.h"
+#include "device/tensor.h"
+#include "device/transfer.h"
+#include "graph/metrics.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+// The schemas of the batch norms do not admit that they write their running statistics.
+bool may_write(const c10::Argument& argument) {
+  return is_written(argument) || argument.name() == "running_mean" ||
+         argument.name() == "running_var";
+}
+
+bool is_first_fallback(const std::string& name) {
+  static std::mutex mutex;
+  static std::set<std::string> seen;
+  std::scoped_lock lock(mutex);
+  return seen.insert(name).second;
+}
+
+// Checks the devices, and returns a CPU generator that follows the xla one if the op draws from it.
+std::optional<at::Generator> inspect(const c10::OperatorHandle& op,
+                                     c10::ArrayRef<c10::IValue> values) {
+  std::optional<at::Generator> generator;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const c10::Argument& argument = op.schema().arguments()[i];
+    TORCH_CHECK_NOT_IMPLEMENTED(argument.alias_info() == nullptr || is_written(argument),
+                                op.operator_name(), " makes a view that the xla device lacks");
+    if (takes_generator(argument)) {
+      generator =
+          at::detail::createCPUGenerator(next_random_key(values[i].toOptional<at::Generator>()));
+    }
+    map_tensors(values[i], [&](const at::Tensor& tensor) {
+      if (!tensor.is_xla()) check_host_operand(op, argument, tensor);
+      return tensor;
+    });
+  }
+  return generator;
+}
+
+void write_back(const HostRun& run) {
+  for (const HostRun::Pair& written : run.pairs()) {
+    if (!is_written(*written.argument)) continue;
+    for (const HostRun::Pair& other : run.pairs()) {
+      at::assert_no_partial_overlap(written.original, other.original);
+    }
+  }
+  for (const auto& [original, host, argument] : run.pairs()) {
+    if (!may_write(*argument)) continue;
+    if (original.sizes() != host.sizes()) set_geometry(original, host.sizes(), host.strides());
+    write_from_host(original, host);
+  }
+}
+
+// Some composite kernels are withheld from the xla key for the sake of backends without views.
+void fall_back_unless_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  } else {
+    fall_back(op, stack);
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  const c10::ArrayRef<c10::IValue> values = torch::jit::last(*stack, count);
+  const HostRun run(
+      op, values,
+      [](const at::Tensor& tensor, const c10::Argument& argument) -> at::Tensor {
+        if (!argument.is_out()) return to_host(tensor);
+        return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(),
+                                             tensor.scalar_type());
+      },
+      inspect(op, values));
+  write_back(run);
+  torch::jit::drop(*stack, count);
+  for (const c10::IValue& returned : run.returns()) {
+    stack->push_back(map_tensors(returned, [&](const at::Tensor& host) {
+      if (const auto position = run.position_of(host)) return run.pairs()[*position].original;
+      TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided, op.operator_name(), " gives a ",
+                                  host.layout(), " tensor, but xla tensors must be strided");
+      return to_device(host);
+    }));
+  }
+}
+
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_on_cpu(op, stack);
+  const std::string& name = op.operator_name().name;
+  ++graph::counter(name);
+  if (is_first_fallback(name)) {
+    TORCH_WARN(op.operator_name(), " has no xla lowering for these arguments, so it runs on the ",
+               "CPU, which ends the program being recorded");
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, XLA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_unless_composite>());
+}
+
+}  // namespace torch_pjrt::device

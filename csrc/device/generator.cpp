@@ -1,0 +1,94 @@
+#include "device/generator.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/detail/XLAHooksInterface.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "device/tensor.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+class Generator final : public c10::GeneratorImpl {
+ public:
+  // Saved as 16 bytes, in the layout of CUDA's state, which DTensor relies on.
+  struct State {
+    uint64_t seed;
+    uint64_t offset;
+  };
+
+  explicit Generator(State state)
+      : GeneratorImpl(xla_device(), c10::DispatchKeySet(c10::DispatchKey::XLA)), state_(state) {}
+
+  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  void set_offset(uint64_t offset) override { state_.offset = offset; }
+  uint64_t get_offset() const override { return state_.offset; }
+  uint64_t current_seed() const override { return state_.seed; }
+
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state_.seed;
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "expected an xla generator's state of ",
+                sizeof(State), " bytes, got ", bytes.numel());
+    std::memcpy(&state_, bytes.data(), sizeof(State));
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.data_ptr(), &state_, sizeof(State));
+    return bytes.getIntrusivePtr();
+  }
+
+ private:
+  GeneratorImpl* clone_impl() const override { return new Generator(state_); }
+
+  State state_;
+};
+
+struct Hooks final : at::XLAHooksInterface {
+  void init() const override {}
+  bool hasXLA() const override { return true; }
+  std::string showConfig() const override { return "  - XLA through torch-pjrt\n"; }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
+    return default_generator();
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
+    return at::make_generator<Generator>(Generator::State{c10::default_rng_seed_val, 0});
+  }
+};
+
+// PyTorch looks the hooks up under this key and no other.
+const c10::Registerer<std::string, std::unique_ptr<at::XLAHooksInterface>> kHooks(
+    "torch_xla::detail::XLAHooks", at::XLAHooksRegistry(),
+    [] { return std::make_unique<Hooks>(); });
+
+}  // namespace
+
+const at::Generator& default_generator() {
+  static const auto* const generator = new at::Generator(
+      at::make_generator<Generator>(Generator::State{c10::detail::getNonDeterministicRandom(), 0}));
+  return *generator;
+}
+
+uint64_t next_random_key(const std::optional<at::Generator>& generator) {
+  at::Generator source = generator && generator->defined() ? *generator : default_generator();
+  TORCH_CHECK(source.device().is_xla(), "Expected a 'xla' device type for generator but found '",
+              source.device().type(), "'");
+  std::scoped_lock lock(source.mutex());
+  const uint64_t offset = source.get_offset();
+  source.set_offset(offset + 4);
+  return scramble(scramble(source.current_seed() + 0x9e3779b97f4a7c15) + offset);
+}
+
+}  // namespace torch_pjrt::device

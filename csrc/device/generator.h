@@ -1,0 +1,16 @@
+// The device's random generators. The state is a seed and an offset. Each random op takes a key
+// made of the two when it is called, so its numbers do not depend on where cuts fall.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <optional>
+
+namespace torch_pjrt::device {
+
+// Does not start the runtime.
+const at::Generator& default_generator();
+// Advances the generator, or the default one.
+uint64_t next_random_key(const std::optional<at::Generator>& generator);
+
+}  // namespace torch_pjrt::device

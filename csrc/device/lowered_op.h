@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "device/recipe.h"
+#include "graph/metrics.h"
+#include "graph/storage.h"
+
+namespace torch_pjrt::device {
+
+// The xla kernel of one ATen overload that has a lowering.
+class LoweredOp final : public c10::OperatorKernel {
+ public:
+  LoweredOp(c10::OperatorHandle op, const ops::Lowering& lowering);
+
+  void record(torch::jit::Stack& stack);
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    record(*stack);
+  }
+
+ private:
+  c10::OperatorHandle op_;
+  const ops::Lowering& lowering_;
+  std::vector<Role> roles_;
+  graph::Counter& calls_;
+  WordCache<std::shared_ptr<const Recipe>> recipes_;
+};
+
+// Appends a node to the tape, and cuts a tape that has grown too long.
+void record_node(const graph::TemplatePtr& pattern, std::span<const graph::Place> operands,
+                 std::span<const graph::Scalar> scalars, std::span<const graph::Place> results);
+
+}  // namespace torch_pjrt::device

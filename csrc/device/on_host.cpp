@@ -1,0 +1,62 @@
+#include "device/on_host.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace torch_pjrt::device {
+
+c10::IValue map_tensors(const c10::IValue& value,
+                        c10::function_ref<at::Tensor(const at::Tensor&)> change) {
+  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
+  return list;
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+bool takes_generator(const c10::Argument& argument) {
+  return c10::GeneratorType::get()->isSubtypeOf(*argument.type());
+}
+
+HostRun::HostRun(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                 StandIn stand_in, const std::optional<at::Generator>& generator) {
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::default_included_set,
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  for (const c10::IValue& value : arguments) {
+    const c10::Argument& argument = op.schema().arguments()[stack_.size()];
+    if (takes_generator(argument)) {
+      stack_.emplace_back(generator);
+    } else if (value.isDevice() && value.toDevice().is_xla()) {
+      stack_.emplace_back(c10::Device(at::kCPU));
+    } else {
+      stack_.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
+        if (!tensor.is_xla()) return tensor;
+        pairs_.push_back({tensor, stand_in(tensor, argument), &argument});
+        return pairs_.back().stand_in;
+      }));
+    }
+  }
+  op.callBoxed(stack_);
+}
+
+std::optional<size_t> HostRun::position_of(const at::Tensor& returned) const {
+  for (size_t i = 0; i < pairs_.size(); ++i) {
+    if (is_written(*pairs_[i].argument) && pairs_[i].stand_in.is_same(returned)) return i;
+  }
+  return std::nullopt;
+}
+
+void check_host_operand(const c10::OperatorHandle& op, const c10::Argument& argument,
+                        const at::Tensor& tensor) {
+  const bool is_index = argument.type()->isSubtypeOf(*c10::ListType::ofOptionalTensors());
+  TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_index) && !is_written(argument),
+              "Expected all tensors to be on the same device, but found at least two devices, "
+              "xla:0 and ",
+              tensor.device(), "! (argument '", argument.name(), "' of ", op.operator_name(), ")");
+}
+
+}  // namespace torch_pjrt::device

@@ -1,0 +1,46 @@
+// Running a boxed op on stand-ins for its xla arguments: to learn its results' geometry, or as
+// the fallback.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <vector>
+
+namespace torch_pjrt::device {
+
+// Applies `change` to each defined tensor in `value`, which may be a list.
+c10::IValue map_tensors(const c10::IValue& value,
+                        c10::function_ref<at::Tensor(const at::Tensor&)> change);
+
+bool is_written(const c10::Argument& argument);
+bool takes_generator(const c10::Argument& argument);
+
+class HostRun {
+ public:
+  using StandIn = c10::function_ref<at::Tensor(const at::Tensor&, const c10::Argument&)>;
+  struct Pair {
+    at::Tensor original;
+    at::Tensor stand_in;
+    const c10::Argument* argument;
+  };
+
+  // Runs the op below autograd, autocast and every mode. `generator` replaces any it was given.
+  HostRun(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, StandIn stand_in,
+          const std::optional<at::Generator>& generator);
+
+  // Every xla tensor among the arguments, in order.
+  const std::vector<Pair>& pairs() const { return pairs_; }
+  const torch::jit::Stack& returns() const { return stack_; }
+  // The position in pairs() of the argument that `returned` is, if the op wrote and returned it.
+  std::optional<size_t> position_of(const at::Tensor& returned) const;
+
+ private:
+  std::vector<Pair> pairs_;
+  torch::jit::Stack stack_;
+};
+
+// Throws unless `tensor`, which is not on the xla device, may be mixed with tensors that are.
+void check_host_operand(const c10::OperatorHandle& op, const c10::Argument& argument,
+                        const at::Tensor& tensor);
+
+}  // namespace torch_pjrt::device

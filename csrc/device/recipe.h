@@ -1,0 +1,42 @@
+// A recipe is all that a later call with the same signature needs. Making one is the slow path.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "device/arguments.h"
+#include "device/on_host.h"
+
+namespace torch_pjrt::device {
+
+// Tensors are numbered: first the call's xla arguments, then the new ones.
+struct Recipe {
+  struct Resize {
+    size_t tensor;
+    graph::Geometry geometry;
+  };
+
+  bool runs_on_cpu = false;
+  std::vector<Resize> resizes;
+  std::vector<graph::Geometry> new_tensors;
+  std::vector<std::optional<size_t>> returns;
+
+  // Null if no result has any element.
+  graph::TemplatePtr pattern;
+  std::vector<size_t> reads;
+  std::vector<size_t> writes;
+
+  // The CPU may refuse a scalar outside this range, which no signature shows.
+  double lowest_scalar = 0;
+  double highest_scalar = 0;
+};
+
+// Runs the CPU's kernel on stand-ins without data, which raises PyTorch's own error for bad
+// arguments and gives the CPU's own geometry for good ones.
+HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
+              const ops::Traits& traits);
+
+Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
+                   const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,
+                   const Arguments& arguments);
+
+}  // namespace torch_pjrt::device

@@ -1,0 +1,138 @@
+// Decides which kernel serves each ATen op. What is not named here or in tensor.cpp and copy.cpp
+// takes PyTorch's composite kernel if it has one, and else the fallback.
+#include <ATen/ATen.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/scaled_dot_product_attention_native.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <ranges>
+
+#include "device/fallback.h"
+#include "device/lowered_op.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+using Overloads = std::multimap<std::string, c10::OperatorHandle>;
+
+// Their CPU kernels touch no data themselves: they change metadata, or call other ATen ops.
+constexpr std::array kDeviceNeutral = {"_reshape_alias",
+                                       "as_strided",
+                                       "is_set_to",
+                                       "native_dropout",
+                                       "native_dropout_backward",
+                                       "set_.source_Storage",
+                                       "set_.source_Tensor",
+                                       "unfold",
+                                       "view",
+                                       "view_as_complex",
+                                       "view_as_real"};
+
+// They have no input on the device, or give their answer to the host, so running them on the host
+// costs no extra read and is not counted as a fallback.
+constexpr std::array kHostSide = {
+    "arange.start_out",      "equal", "eye.m_out", "eye.out", "linspace.out", "logspace.out",
+    "randperm.generator_out"};
+
+void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+// The CPU's _foreach kernels are loops over the op for one tensor.
+void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const ForeachScope scope;
+  run_cpu_kernel(op, stack);
+}
+
+// Takes the path that the CPU would, so that attention is one op and has the CPU's strides.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const std::optional<at::Tensor>& mask, double dropout, bool causal,
+                     std::optional<double> scale, bool grouped) {
+  const auto choice = static_cast<at::SDPBackend>(
+      at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped));
+  const bool alike = key.dtype() == query.dtype() && value.dtype() == query.dtype();
+  if (choice != at::SDPBackend::flash_attention || !alike || query.sym_numel() == 0) {
+    return at::native::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale,
+                                                    grouped);
+  }
+  std::optional<at::Tensor> bias = mask;
+  if (mask && mask->defined() && mask->scalar_type() == at::kBool) {
+    bias = at::where(*mask, 0.0, at::scalar_tensor(-HUGE_VAL, query.options()));
+  }
+  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout,
+                                                                     causal, bias, scale));
+}
+
+std::string qualified_name(const c10::OperatorHandle& op) {
+  return c10::toString(op.operator_name());
+}
+
+bool take_same_inputs(const c10::OperatorHandle& a, const c10::OperatorHandle& b) {
+  const auto inputs = [](const c10::OperatorHandle& op) {
+    std::vector<std::string> described;
+    for (const c10::Argument& argument : op.schema().arguments()) {
+      if (!argument.is_out()) described.push_back(argument.type()->str() + ' ' + argument.name());
+    }
+    return described;
+  };
+  return inputs(a) == inputs(b);
+}
+
+// The overload `name` with its in-place and out= forms, but for those that PyTorch derives itself.
+std::vector<c10::OperatorHandle> forms_of(const std::string& name, const Overloads& overloads) {
+  const size_t dot = name.find('.');
+  const std::string base = "aten::" + name.substr(0, dot);
+  const c10::OperatorHandle named = c10::Dispatcher::singleton().findSchemaOrThrow(
+      base.c_str(), dot == std::string::npos ? "" : name.c_str() + dot + 1);
+  std::vector<c10::OperatorHandle> forms;
+  for (const std::string& spelling : {base, base + '_'}) {
+    const auto [first, last] = overloads.equal_range(spelling);
+    for (const auto& [_, op] : std::ranges::subrange(first, last)) {
+      const bool derived =
+          op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
+          (op.hasTag(at::Tag::generated) && op != named);
+      if (!derived && take_same_inputs(op, named)) forms.push_back(op);
+    }
+  }
+  return forms;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  using torch::CppFunction;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  Overloads overloads;
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (const auto op = dispatcher.findSchema(name)) overloads.emplace(name.name, *op);
+  }
+  for (const auto& [name, lowering] : ops::lowerings().entries()) {
+    if (name == "copy_") continue;  // Reached through copy.cpp.
+    for (const c10::OperatorHandle& op : forms_of(name, overloads)) {
+      library.impl(qualified_name(op).c_str(),
+                   CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, lowering)));
+    }
+  }
+  for (const auto& [name, op] : overloads) {
+    if (name.starts_with("aten::_foreach_") && !op.hasTag(at::Tag::generated)) {
+      library.impl(qualified_name(op).c_str(), CppFunction::makeFromBoxedFunction<&run_foreach>());
+    }
+  }
+  for (const char* name : kDeviceNeutral) {
+    library.impl(name, CppFunction::makeFromBoxedFunction<&run_cpu_kernel>());
+  }
+  for (const char* name : kHostSide) {
+    library.impl(name, CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  }
+  library.impl("scaled_dot_product_attention", TORCH_FN(attention));
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) {
+  library.impl("scaled_dot_product_attention", TORCH_FN(attention));
+}
+
+}  // namespace torch_pjrt::device

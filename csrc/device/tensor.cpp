@@ -1,0 +1,191 @@
+#include "device/tensor.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/Resize.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "base/process.h"
+#include "graph/runtime.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+constexpr std::array kScalarTypes = {at::kBool,   at::kChar,         at::kShort,        at::kInt,
+                                     at::kLong,   at::kByte,         at::kUInt16,       at::kUInt32,
+                                     at::kUInt64, at::kHalf,         at::kBFloat16,     at::kFloat,
+                                     at::kDouble, at::kComplexFloat, at::kComplexDouble};
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::XLA);
+
+void delete_storage(void* context) { delete static_cast<graph::Storage*>(context); }
+
+class Allocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    graph::Runtime::get();
+    const uintptr_t address = bytes == 0 ? 0 : next_address_.fetch_add((bytes + 127) / 64 * 64);
+    return {reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
+            new graph::Storage(static_cast<int64_t>(bytes)), &delete_storage, xla_device()};
+  }
+
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
+    TORCH_CHECK(false, "xla memory cannot be copied by address: use Tensor.clone()");
+  }
+
+ private:
+  // Above any address that a process can map.
+  std::atomic<uintptr_t> next_address_ = uintptr_t{1} << 60;
+};
+
+void check_device(c10::Device device) {
+  TORCH_CHECK(device.index() <= 0, "each process drives one xla device, xla:0, but got ", device);
+}
+
+struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> {
+  c10::Device getDevice() const override { return xla_device(); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    check_device(device);
+    return xla_device();
+  }
+  c10::Stream getStream(c10::Device /*device*/) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, xla_device());
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
+};
+
+graph::Storage& storage_in(const c10::DataPtr& pointer) {
+  auto* storage = pointer.cast_context<graph::Storage>(&delete_storage);
+  TORCH_CHECK(storage != nullptr,
+              "this xla storage was made from an address, as by slicing a storage, which the xla "
+              "device does not support: slice a tensor instead");
+  return *storage;
+}
+
+c10::ScalarType checked_options(std::optional<c10::ScalarType> dtype,
+                                std::optional<c10::Layout> layout,
+                                std::optional<c10::Device> device, std::optional<bool> pinned) {
+  check_device(device.value_or(xla_device()));
+  TORCH_CHECK(layout.value_or(at::kStrided) == at::kStrided, "xla tensors must be strided");
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return to_scalar_type(to_dtype(c10::dtype_or_default(dtype)));
+}
+
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
+                 std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                 std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  return at::detail::empty_generic(sizes, &immortal<Allocator>(), kKeys,
+                                   checked_options(dtype, layout, device, pinned), format);
+}
+
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
+                         std::optional<c10::Device> device, std::optional<bool> pinned) {
+  return at::detail::empty_strided_generic(sizes, strides, &immortal<Allocator>(), kKeys,
+                                           checked_options(dtype, layout, device, pinned));
+}
+
+Dims row_major_strides(c10::IntArrayRef sizes) {
+  Dims strides(sizes.size(), 1);
+  for (int64_t axis = std::ssize(sizes) - 2; axis >= 0; --axis) {
+    strides[axis] = strides[axis + 1] * std::max<int64_t>(sizes[axis + 1], 1);
+  }
+  return strides;
+}
+
+const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
+                         std::optional<c10::MemoryFormat> format) {
+  TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format", *format);
+  if (self.sizes() != sizes) set_geometry(self, sizes, row_major_strides(sizes));
+  if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  return self;
+}
+
+at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
+                        c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
+  self.unsafeGetTensorImpl()->set_storage_offset(offset);
+  set_geometry(self, sizes, strides.empty() ? row_major_strides(sizes) : strides.vec());
+  return self;
+}
+
+at::Tensor& set_empty(at::Tensor& self) {
+  return set_storage(self, new_tensor(graph::Geometry::contiguous({DType::kU8, {0}})).storage(), 0,
+                     {0}, {});
+}
+
+}  // namespace
+
+DType to_dtype(c10::ScalarType type) {
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  TORCH_CHECK_TYPE(found != kScalarTypes.end(), "the xla device does not support dtype ", type);
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+c10::ScalarType to_scalar_type(DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
+
+graph::Geometry geometry_of(const at::Tensor& tensor) {
+  return {to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec()};
+}
+
+void append_geometry(Words& key, const at::Tensor& tensor) {
+  key.push_back(static_cast<int64_t>(tensor.scalar_type()) << 2 | (tensor.is_conj() ? 2 : 0) |
+                (tensor.is_neg() ? 1 : 0));
+  append_list(key, tensor.sizes());
+  for (int64_t stride : tensor.strides()) key.push_back(stride);
+}
+
+graph::Storage& storage_of(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_xla(), "expected an xla tensor, got one on ", tensor.device());
+  return storage_in(tensor.storage().data_ptr());
+}
+
+graph::Place place_of(const at::Tensor& tensor, const graph::Geometry& view) {
+  graph::Storage& storage = storage_of(tensor);
+  const int64_t end = tensor.storage_offset() * size_of(view.dtype) + view.extent;
+  TORCH_CHECK(end <= storage.bytes(), "an xla tensor of sizes ", tensor.sizes(), " needs ", end,
+              " bytes of storage, but its storage has ", storage.bytes());
+  return {&storage, tensor.storage_offset()};
+}
+
+at::Tensor new_tensor(const graph::Geometry& geometry) {
+  auto storage = c10::make_intrusive<c10::StorageImpl>(
+      c10::StorageImpl::use_byte_size_t(), geometry.extent, &immortal<Allocator>(), true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(std::move(storage)), kKeys,
+      c10::scalarTypeToTypeMeta(to_scalar_type(geometry.dtype)));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(geometry.sizes),
+                                                      c10::IntArrayRef(geometry.strides));
+  return tensor;
+}
+
+void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t needed =
+      at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), tensor.storage_offset());
+  const c10::Storage& storage = tensor.storage();
+  if (needed > storage.nbytes()) {
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    c10::DataPtr larger = immortal<Allocator>().allocate(needed);
+    graph::Runtime::get().tape().share(storage_in(larger), storage_of(tensor));
+    storage.set_data_ptr_noswap(std::move(larger));
+    storage.set_nbytes(needed);
+  }
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+}
+
+C10_REGISTER_GUARD_IMPL(XLA, DeviceGuard)
+
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  c10::SetAllocator(c10::DeviceType::XLA, &immortal<Allocator>());
+  library.impl("empty.memory_format", TORCH_FN(empty));
+  library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("resize_", TORCH_FN(resize));
+  library.impl("set_", TORCH_FN(set_empty));
+  library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
+}
+
+}  // namespace torch_pjrt::device

@@ -1,0 +1,30 @@
+// An xla tensor is an ordinary TensorImpl. Its storage's DataPtr has a graph::Storage as its
+// context, and an address that is unique to the storage and never dereferenced.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "graph/geometry.h"
+#include "graph/storage.h"
+
+namespace torch_pjrt::device {
+
+// One process drives one device.
+inline c10::Device xla_device() { return {c10::DeviceType::XLA, 0}; }
+
+// Throws for a dtype that the device lacks.
+DType to_dtype(c10::ScalarType type);
+c10::ScalarType to_scalar_type(DType dtype);
+
+graph::Geometry geometry_of(const at::Tensor& tensor);
+void append_geometry(Words& key, const at::Tensor& tensor);
+graph::Storage& storage_of(const at::Tensor& tensor);
+// Checks that `view`, at the tensor's offset, lies within its storage.
+graph::Place place_of(const at::Tensor& tensor, const graph::Geometry& view);
+
+// A tensor that has not been written yet.
+at::Tensor new_tensor(const graph::Geometry& geometry);
+// Grows the storage if need be, keeping its contents.
+void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+}  // namespace torch_pjrt::device

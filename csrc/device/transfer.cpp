@@ -1,0 +1,70 @@
+#include "device/transfer.h"
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+
+#include "device/tensor.h"
+#include "graph/runtime.h"
+
+namespace torch_pjrt::device {
+namespace {
+
+void copy_lazy_flags(const at::Tensor& to, const at::Tensor& from) {
+  to._set_conj(from.is_conj());
+  to._set_neg(from.is_neg());
+}
+
+}  // namespace
+
+void with_torch_errors(c10::function_ref<void()> wait) {
+  try {
+    wait();
+  } catch (const graph::IndexError& error) {
+    TORCH_CHECK_INDEX(false, error.what());
+  }
+}
+
+at::Tensor to_host(const at::Tensor& tensor) {
+  const graph::Geometry view = geometry_of(tensor);
+  at::Tensor host = at::detail::empty_strided_cpu(view.sizes, view.strides, tensor.scalar_type());
+  copy_lazy_flags(host, tensor);
+  if (view.extent == 0) return host;
+  const graph::Place place = place_of(tensor, view);
+  const std::span bytes(static_cast<std::byte*>(host.data_ptr()), view.extent);
+  with_torch_errors([&] {
+    graph::Runtime::get().download(*place.storage, place.offset * size_of(view.dtype), bytes);
+  });
+  return host;
+}
+
+at::Tensor to_device(const at::Tensor& host) {
+  const graph::Geometry view = geometry_of(host);
+  at::Tensor tensor = new_tensor(view);
+  copy_lazy_flags(tensor, host);
+  if (view.extent == 0) return tensor;
+  const Type whole{view.dtype, {view.extent / size_of(view.dtype)}};
+  graph::Runtime::get().upload(place_of(tensor, view),
+                               view.dense ? view : graph::Geometry::contiguous(whole),
+                               host.const_data_ptr());
+  return tensor;
+}
+
+void write_from_host(const at::Tensor& to, const at::Tensor& host) {
+  at::assert_no_internal_overlap(to);
+  const graph::Geometry view = geometry_of(to);
+  at::Tensor staged = host;
+  if (!view.dense || !host.is_cpu() || host.dtype() != to.dtype() || host.sizes() != to.sizes() ||
+      host.strides() != to.strides() || host.is_conj() != to.is_conj() ||
+      host.is_neg() != to.is_neg()) {
+    const Dims strides =
+        view.dense ? view.strides : graph::Geometry::contiguous(view.type()).strides;
+    staged = at::detail::empty_strided_cpu(view.sizes, strides, to.scalar_type());
+    copy_lazy_flags(staged, to);
+    staged.copy_(host);
+  }
+  if (view.extent == 0) return;
+  graph::Runtime::get().upload(place_of(to, view), view, staged.const_data_ptr());
+}
+
+}  // namespace torch_pjrt::device

@@ -1,0 +1,19 @@
+// Copies between the host and the device. Neither direction needs a program: strides and dtypes
+// are dealt with on the host.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace torch_pjrt::device {
+
+// Both keep sizes, strides and dtype.
+at::Tensor to_host(const at::Tensor& tensor);
+at::Tensor to_device(const at::Tensor& host);
+
+// As `to.copy_(host)`.
+void write_from_host(const at::Tensor& to, const at::Tensor& host);
+
+// Calls `wait`, and rethrows its errors as the types that PyTorch turns into Python's.
+void with_torch_errors(c10::function_ref<void()> wait);
+
+}  // namespace torch_pjrt::device
