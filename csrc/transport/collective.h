@@ -1,0 +1,52 @@
+// What a collective does, in terms of one input array and one output array on each rank.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "base/type.h"
+#include "base/words.h"
+
+namespace torch_pjrt::transport {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Kind : uint8_t {
+  kBarrier,
+  kAllReduce,  // In place.
+  kReduce,     // In place on the root.
+  kBroadcast,
+  kAllGather,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kAllToAll,
+};
+
+enum class Reduction : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
+
+const char* name_of(Kind kind);
+const char* name_of(Reduction reduction);
+
+struct Collective {
+  Kind kind = Kind::kBarrier;
+  DType dtype = DType::kU8;
+  Reduction reduction = Reduction::kNone;
+  int64_t root = -1;
+  // Elements: one count for a reduce or a broadcast, else the share of each rank.
+  Dims counts;
+  // For all-to-all, whose `counts` are those sent.
+  Dims received_counts;
+
+  bool is_in_place(int64_t rank) const {
+    return kind == Kind::kAllReduce || (kind == Kind::kReduce && rank == root);
+  }
+
+  void append_to(Words& words) const;
+  static Collective from(std::span<const int64_t> words);
+};
+
+}  // namespace torch_pjrt::transport

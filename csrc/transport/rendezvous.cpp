@@ -1,0 +1,195 @@
+#include "transport/rendezvous.h"
+
+#include <algorithm>
+#include <bit>
+#include <iomanip>
+#include <random>
+#include <thread>
+
+#include "base/text.h"
+#include "transport/collective.h"
+#include "transport/local_socket.h"
+
+namespace torch_pjrt::transport {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kNameLength = 16;
+constexpr char kShared = 's';
+constexpr char kNotShared = '-';
+
+std::string random_name() {
+  std::random_device source;
+  return cat(std::hex, std::setfill('0'), std::setw(8), source(), std::setw(8), source());
+}
+
+// Small enough to stay in a core's cache, and smaller in a large group.
+size_t ring_bytes_for(size_t ranks) {
+  return std::clamp(std::bit_floor((size_t{4} << 20) / ranks), size_t{64} << 10, size_t{512} << 10);
+}
+
+class Rendezvous {
+ public:
+  Rendezvous(const Membership& membership, const Meeting& meeting)
+      : self_(membership),
+        meeting_(meeting),
+        size_(std::ssize(membership.members)),
+        deadline_(Clock::now() + membership.timeout) {
+    out_.links.resize(size_);
+  }
+
+  Connections connect() && {
+    try {
+      listener_ = listen_locally(name_);
+    } catch (const std::system_error& error) {
+      out_.sharing_failure = error.what();
+    }
+    roster_ = self_.rank == 0 ? lead_roll_call() : answer_roll_call();
+    meeting_.put(key("shared", self_.rank), share_with_lower_ranks());
+    const std::vector<std::string> shared = collect("shared");
+    accept_higher_ranks(shared);
+    const auto is_apart = [](const std::string& row) { return row.find(kNotShared) != row.npos; };
+    if (std::ranges::any_of(shared, is_apart)) relay_the_rest();
+    // Rank 0 may host the store, so it must not go on, and perhaps exit, while others use it.
+    meeting_.put(key("done", self_.rank), "yes");
+    if (self_.rank == 0) collect("done");
+    return std::move(out_);
+  }
+
+ private:
+  // A store outlives destroyed groups and crashed runs, so nothing in it is trusted unless it
+  // quotes a name drawn for this meeting. The roster is every rank's name, in order.
+  std::string lead_roll_call() {
+    meeting_.put("leader", name_);
+    std::vector<std::string> names(size_);
+    names[0] = name_;
+    wait_for_each(names, [&](int64_t rank) {
+      const std::string answer = meeting_.get(cat("answer/", rank));
+      return answer.starts_with(name_) ? answer.substr(kNameLength) : "";
+    });
+    std::string roster = join(names, "", std::identity());
+    meeting_.put("roster", roster);
+    return roster;
+  }
+
+  std::string answer_roll_call() {
+    std::string leader;
+    while (true) {
+      if (const std::string latest = meeting_.get("leader"); latest != leader) {
+        leader = latest;
+        meeting_.put(cat("answer/", self_.rank), leader + name_);
+      }
+      std::string roster = meeting_.get("roster");
+      if (roster.find(name_) != std::string::npos) return roster;
+      pause([&] {
+        Dims absent = range(0, size_);
+        std::erase_if(absent, [&](int64_t rank) {
+          const std::string heard = meeting_.get(rank == 0 ? "leader" : cat("answer/", rank));
+          return rank == self_.rank || (!leader.empty() && heard.starts_with(leader));
+        });
+        return absent.empty() || leader.empty() ? Dims{0} : absent;
+      });
+    }
+  }
+
+  // Returns a mark for each rank up to this one.
+  std::string share_with_lower_ranks() {
+    std::string marks;
+    for (int64_t peer = 0; peer < self_.rank; ++peer) {
+      try {
+        if (Descriptor socket = connect_locally(roster_.substr(peer * kNameLength, kNameLength))) {
+          Descriptor file;
+          auto segment = create_segment(ring_bytes_for(size_), file);
+          send_file(socket, self_.rank, file);
+          add_link(peer, std::move(segment), std::move(socket));
+        }
+      } catch (const std::system_error& error) {
+        out_.sharing_failure = error.what();
+      }
+      marks += out_.links[peer] ? kShared : kNotShared;
+    }
+    return marks + kShared;
+  }
+
+  void accept_higher_ranks(const std::vector<std::string>& shared) {
+    for (int64_t peer = self_.rank + 1; peer < size_; ++peer) {
+      while (shared[peer][self_.rank] == kShared && !out_.links[peer]) {
+        Descriptor socket = accept_locally(listener_);
+        int64_t sender = 0;
+        if (const Descriptor file = receive_file(socket, sender)) {
+          add_link(sender, open_segment(file), std::move(socket));
+        }
+      }
+    }
+  }
+
+  void add_link(int64_t peer, std::shared_ptr<Segment> segment, Descriptor socket) {
+    Descriptor process = process_behind(socket);
+    out_.links.at(peer) = std::make_unique<Link>(std::move(segment), self_.rank < peer ? 0 : 1,
+                                                 std::move(socket), std::move(process));
+  }
+
+  void relay_the_rest() {
+    const std::shared_ptr<Wire> wire = meeting_.connect_wire(key("wire", 0));
+    for (int64_t peer = 0; peer < size_; ++peer) {
+      if (peer == self_.rank || out_.links[peer]) continue;
+      Relay::Started started = Relay::start(wire, peer, size_t{2} << 20);
+      out_.links[peer] = std::move(started.link);
+      out_.relays.push_back(std::move(started.relay));
+    }
+  }
+
+  std::string key(const char* step, int64_t rank) const {
+    return cat(roster_.substr(0, kNameLength), '/', step, '/', rank);
+  }
+
+  std::vector<std::string> collect(const char* step) {
+    std::vector<std::string> values(size_);
+    wait_for_each(values, [&](int64_t rank) { return meeting_.get(key(step, rank)); });
+    return values;
+  }
+
+  // Asks for each empty value until none is left.
+  void wait_for_each(std::vector<std::string>& values,
+                     const std::function<std::string(int64_t)>& ask) {
+    Dims absent = range(0, size_);
+    while (true) {
+      std::erase_if(absent, [&](int64_t rank) {
+        if (values[rank].empty()) values[rank] = ask(rank);
+        return !values[rank].empty();
+      });
+      if (absent.empty()) return;
+      pause([&] { return absent; });
+    }
+  }
+
+  void pause(const std::function<Dims()>& absent) {
+    if (Clock::now() > deadline_) {
+      throw Error(cat("group '", self_.name, "' could not be formed within ", self_.timeout.count(),
+                      " ms: ranks [", join(pick(self_.members, absent())), "] have not arrived"));
+    }
+    meeting_.check_interrupt();
+    std::this_thread::sleep_for(pause_);
+    pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(20'000));
+  }
+
+  const Membership& self_;
+  const Meeting& meeting_;
+  int64_t size_;
+  Clock::time_point deadline_;
+  std::chrono::microseconds pause_{200};
+  std::string name_ = random_name();
+  std::string roster_;
+  Descriptor listener_;
+  Connections out_;
+};
+
+}  // namespace
+
+Connections connect(const Membership& membership, const Meeting& meeting) {
+  if (membership.members.size() == 1) return {.links = Links(1)};
+  return Rendezvous(membership, meeting).connect();
+}
+
+}  // namespace torch_pjrt::transport

@@ -1,0 +1,41 @@
+// Connects the ranks of a new group. Two ranks share memory if one can reach the other's Unix
+// socket, which means the same host and network namespace; any other pair gets a relay.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "base/type.h"
+#include "transport/relay.h"
+
+namespace torch_pjrt::transport {
+
+struct Membership {
+  std::string name;
+  int64_t rank;
+  // The group's ranks as the user numbers them.
+  Dims members;
+  std::chrono::milliseconds timeout;
+};
+
+// How ranks that have not met reach each other.
+struct Meeting {
+  std::function<void(const std::string& key, const std::string& value)> put;
+  // Empty if the key is not there.
+  std::function<std::string(const std::string& key)> get;
+  // Called on every rank, or on none. The prefix is one that the store has never seen.
+  std::function<std::shared_ptr<Wire>(const std::string& prefix)> connect_wire;
+  // Called while waiting; may throw.
+  std::function<void()> check_interrupt;
+};
+
+struct Connections {
+  Links links;
+  std::vector<std::shared_ptr<Relay>> relays;
+  // Why this rank could not share memory, if it tried and failed.
+  std::string sharing_failure;
+};
+
+Connections connect(const Membership& membership, const Meeting& meeting);
+
+}  // namespace torch_pjrt::transport
