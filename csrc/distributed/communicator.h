@@ -1,0 +1,58 @@
+// One rank's membership of one group, in terms of tensors.
+//
+// With xla tensors a call records a node and returns. With CPU tensors it waits for its turn
+// behind all that is recorded, and runs. Either way a group's collectives run in call order.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <mutex>
+
+#include "transport/engine.h"
+
+namespace torch_pjrt::distributed {
+
+class Communicator {
+ public:
+  // Blocks until every member has called it.
+  Communicator(const transport::Membership& membership, const transport::Meeting& meeting);
+
+  // How many members, this one included, share this rank's memory.
+  int64_t local_size() const { return local_size_; }
+
+  // The inputs, end to end, are the collective's input array, and the outputs likewise. The dtype
+  // is taken from them.
+  void run(transport::Collective collective, at::TensorList inputs, at::TensorList outputs);
+  void barrier();
+
+  void send(const at::Tensor& tensor, int64_t peer, int64_t tag);
+  // Reserves the next message from `peer` with this tag, and returns its number.
+  int64_t claim(int64_t peer, int64_t tag);
+  void receive(const at::Tensor& tensor, int64_t peer, int64_t tag, int64_t number);
+  // Waits for a message with this tag that has not been claimed, and returns its sender.
+  int64_t wait_for_sender(int64_t tag);
+
+  void set_timeout(std::chrono::milliseconds timeout) const;
+  // Runs what is recorded first.
+  void close();
+  void abort(const std::string& reason) const;
+
+ private:
+  void check_open() const;
+
+  int64_t rank_;
+  int64_t size_;
+  int64_t local_size_;
+  transport::GroupId group_;
+  std::atomic<bool> closed_ = false;
+  std::mutex mutex_;
+  std::map<std::pair<int64_t, int64_t>, int64_t> claimed_;
+};
+
+// The user has given up on the wait in progress, so closing must abort it rather than see it out.
+void note_interrupt();
+// For the end of the process. With `failed`, the peers are told so, and not waited for.
+void close_all_groups(bool failed);
+
+}  // namespace torch_pjrt::distributed

@@ -1,0 +1,53 @@
+#include "distributed/work.h"
+
+#include <utility>
+
+namespace torch_pjrt::distributed {
+namespace {
+
+class Work final : public c10d::Work {
+ public:
+  Work(c10d::OpType type, std::vector<at::Tensor> results, std::function<int64_t()> receive)
+      : c10d::Work(-1, type), results_(std::move(results)), receive_(std::move(receive)) {}
+
+  bool wait(std::chrono::milliseconds /*timeout*/) override {
+    std::unique_lock lock(mutex_);
+    const std::function<int64_t()> receive = std::exchange(receive_, nullptr);
+    lock.unlock();
+    if (receive) sender_ = static_cast<int>(receive());
+    return true;
+  }
+
+  bool isCompleted() override { return wait(kNoTimeout); }
+  bool isSuccess() const override { return true; }
+  int sourceRank() const override { return sender_; }
+
+  std::vector<at::Tensor> result() override {
+    wait(kNoTimeout);
+    return results_;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(result());
+    return future;
+  }
+
+ private:
+  std::vector<at::Tensor> results_;
+  std::function<int64_t()> receive_;
+  std::atomic<int> sender_ = -1;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Work> finished_work(c10d::OpType type, std::vector<at::Tensor> results) {
+  return c10::make_intrusive<Work>(type, std::move(results), nullptr);
+}
+
+c10::intrusive_ptr<c10d::Work> receiving_work(std::vector<at::Tensor> results,
+                                              std::function<int64_t()> receive) {
+  return c10::make_intrusive<Work>(c10d::OpType::RECV, std::move(results), std::move(receive));
+}
+
+}  // namespace torch_pjrt::distributed
