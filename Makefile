@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+PACKAGED := $(filter csrc/%,$(NATIVE)) $(shell find src -name '*.py' -o -name '*.pyi')
+
+.PHONY: install demo test lint format clean
+
+install: .venv/installed
+
+.venv/tools: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# An editable install, whose objects stay in build/ so that the next one compiles only what changed.
+.venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(PACKAGED)
+	@echo "Building torch-pjrt; the first time takes a few minutes."
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=build --config-settings=cmake.define.TORCH_PJRT_WERROR=$(if $(CI),ON,OFF)
+	touch $@
+
+demo: install
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_language_model.py
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py
+
+format: .venv/tools
+	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build .venv

@@ -1,0 +1,13 @@
+"""PyTorch's "xla" device, on any PJRT plugin. Importing torch imports this."""
+
+from torch_pjrt import _abi
+
+_abi.check()
+
+from torch_pjrt import _setup, metrics  # noqa: E402
+from torch_pjrt.launcher import launch  # noqa: E402
+from torch_pjrt.steps import sync, wait  # noqa: E402
+
+_setup.register_with_torch()
+
+__all__ = ["launch", "metrics", "sync", "wait"]

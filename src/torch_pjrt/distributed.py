@@ -1,0 +1,120 @@
+"""Registers the "xla" backend and its init methods, and makes groups for code that has none."""
+
+import functools
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from urllib.parse import parse_qsl, urlparse
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed.constants import default_pg_timeout
+
+from torch_pjrt import _C, ranks, settings
+
+#: Set by `launch` to a file that its ranks share.
+STORE_VARIABLE = "TORCH_PJRT_STORE"
+
+_inits = itertools.count()
+
+
+def register() -> None:
+    # Without "cpu", barrier and the object collectives would find no backend.
+    dist.Backend.register_backend(
+        "xla", _create_for_c10d, extended_api=True, devices=["xla", "cpu"]
+    )
+    for scheme in ("xla", "pjrt"):
+        dist.register_rendezvous_handler(scheme, _rendezvous)
+
+
+def _create(
+    store: dist.Store, name: str, rank: int, members: Sequence[int], timeout: timedelta
+) -> _C.Backend:
+    def make_gloo(gloo_store: dist.Store) -> c10d.Backend:
+        return c10d.ProcessGroupGloo(gloo_store, rank, len(members), timeout)
+
+    backend = _C.Backend(store, name, rank, members, timeout, make_gloo)
+    ranks.note_neighbours(backend.local_size)
+    return backend
+
+
+def _create_for_c10d(group: c10d._DistributedBackendOptions, _options: object) -> _C.Backend:
+    members = group.global_ranks_in_group or range(group.group_size)
+    name = group.group_id if group.global_ranks_in_group else "default"
+    return _create(group.store, name, group.group_rank, members, group.timeout)
+
+
+def _job_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+    if (path := settings.text(STORE_VARIABLE)) is not None:
+        store = dist.FileStore(path)
+        store.set_timeout(timeout)
+        return store
+    if world_size == 1:
+        return dist.HashStore()
+    os.environ.setdefault("MASTER_ADDR", "localhost")
+    os.environ.setdefault("MASTER_PORT", "12355")
+    return next(dist.rendezvous("env://", rank, world_size, timeout=timeout))[0]  # type: ignore[no-any-return]
+
+
+def _attempt() -> str:
+    return f"attempt {settings.text('TORCHELASTIC_RESTART_COUNT') or 0}"
+
+
+def _rendezvous(
+    url: str, timeout: timedelta = default_pg_timeout, **_: object
+) -> Iterator[tuple[dist.Store, int, int]]:
+    given = dict(parse_qsl(urlparse(url).query))
+    rank = int(given.get("rank", ranks.rank()))
+    world_size = int(given.get("world_size", -1))
+    world_size = world_size if world_size > 0 else ranks.world_size()
+    # The store outlives both a destroyed group and a restart, and Gloo would trust its old keys.
+    prefix = f"{_attempt()} init {next(_inits)}"
+    yield dist.PrefixStore(prefix, _job_store(rank, world_size, timeout)), rank, world_size
+
+
+@functools.cache
+def _own_store() -> dist.Store:
+    if dist.is_initialized() and settings.text(STORE_VARIABLE) is None:
+        return dist.distributed_c10d._get_default_store()
+    return _job_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
+
+
+@functools.cache
+def _own_group(members: tuple[int, ...], purpose: str) -> dist.ProcessGroup:
+    name, rank = f"{purpose} {list(members)}", members.index(ranks.rank())
+    store = dist.PrefixStore(name, _own_store())
+    group = dist.ProcessGroup(store, rank, len(members))
+    backend = _create(store, name, rank, members, default_pg_timeout)
+    for device in ("xla", "cpu"):
+        group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    group._set_default_backend(group.BackendType.CUSTOM)
+    group._set_group_name(dist.distributed_c10d.GroupName(name))
+    return group
+
+
+def group_of(members: Sequence[int], purpose: str = "ranks") -> dist.ProcessGroup:
+    """A group of these ranks that needs no init_process_group, and outlives any that is made.
+
+    The first call waits for the other members. Functional collectives find it by its name.
+    """
+    group = _own_group(tuple(members), purpose)
+    try:
+        c10d._resolve_process_group(group.group_name)
+    except RuntimeError:  # New, or forgotten with all the others by destroy_process_group.
+        c10d._register_process_group(group.group_name, group)
+    return group
+
+
+def find_pair(name: str, end: int) -> list[int]:
+    """The ranks that call this under `name` as end 0 and as end 1. Waits for the other."""
+    store, keys = _own_store(), [f"{_attempt()} {name} end {each}" for each in range(2)]
+    store.set(keys[end], str(ranks.rank()))
+    deadline = time.monotonic() + default_pg_timeout.total_seconds()
+    while not store.check(keys):  # A blocking wait would hold the store against other threads.
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no rank took the other end of {name} in {default_pg_timeout}")
+        time.sleep(0.01)
+    return [int(store.get(key)) for key in keys]

@@ -1,0 +1,67 @@
+"""Runs a function on several ranks of this host."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from torch_pjrt import _C, distributed, ranks, settings, steps
+
+
+def launch(
+    function: Callable[..., object],
+    args: Sequence[object] = (),
+    processes: int | None = None,
+    start_method: str = "spawn",
+) -> None:
+    """Calls `function(local_rank, *args)` in a process for each rank, and raises their errors.
+
+    `processes` defaults to CPU_NUM_DEVICES, or one. Under torchrun, which has made the processes
+    already, it calls the function in this one.
+    """
+    if dist.is_torchelastic_launched():
+        function(ranks.local_rank(), *args)
+        return
+    if processes is None:
+        processes = settings.integer("CPU_NUM_DEVICES", least=1) or 1
+    if processes < 1:
+        raise ValueError(f"launch: expected at least one process, got {processes}")
+    if start_method == "fork" and _C.is_running():
+        raise RuntimeError("launch: cannot fork once the xla device has been used; use 'spawn'")
+    with tempfile.TemporaryDirectory(prefix="torch-pjrt-") as folder:
+        job = {
+            "WORLD_SIZE": str(processes),
+            "LOCAL_WORLD_SIZE": str(processes),
+            "MASTER_ADDR": settings.text("MASTER_ADDR") or "127.0.0.1",
+            "MASTER_PORT": settings.text("MASTER_PORT") or str(_free_port()),
+            distributed.STORE_VARIABLE: str(Path(folder, "store")),
+        }
+        torch.multiprocessing.start_processes(  # type: ignore[attr-defined]
+            _run_rank, (job, function, args), nprocs=processes, start_method=start_method
+        )
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _run_rank(
+    rank: int, job: dict[str, str], function: Callable[..., object], args: Sequence[object]
+) -> None:
+    os.environ.update(job, RANK=str(rank), LOCAL_RANK=str(rank))
+    if settings.text("OMP_NUM_THREADS") is None:
+        torch.set_num_threads(ranks.cores_per_rank())
+    try:
+        function(rank, *args)
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            steps.note_failure()
+        raise
+    steps.finish_process()  # A forked process runs no exit handlers.

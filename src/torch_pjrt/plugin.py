@@ -1,0 +1,55 @@
+"""Chooses the PJRT plugin and its options, when the device is first used."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_pjrt import ranks, settings
+
+_COMPILE_OPTIONS: dict[str, settings.Option] = {
+    # XNNPACK caches weights by address, so it would miss every update in place.
+    "xla_cpu_use_xnnpack": False,
+    # Else minimum and maximum drop NaN.
+    "xla_cpu_enable_fast_min_max": False,
+    # Else a conversion to bfloat16 and back may be skipped.
+    "xla_allow_excess_precision": False,
+}
+
+
+class Plugin(NamedTuple):
+    library_path: str
+    client_options: dict[str, settings.Option]
+    compile_options: dict[str, settings.Option]
+
+
+def device_type() -> str:
+    default = "LIBRARY" if settings.text("PJRT_LIBRARY_PATH") else "CPU"
+    return (settings.text("PJRT_DEVICE") or default).upper()
+
+
+def choose() -> Plugin:
+    kind, path = device_type(), settings.text("PJRT_LIBRARY_PATH")
+    if kind not in ("CPU", "LIBRARY"):
+        raise RuntimeError(
+            f"no PJRT plugin is known for PJRT_DEVICE={kind}: expected CPU, or LIBRARY with the "
+            "plugin's file in PJRT_LIBRARY_PATH"
+        )
+    if kind == "LIBRARY" and path is None:
+        raise RuntimeError("PJRT_DEVICE=LIBRARY needs the plugin's file in PJRT_LIBRARY_PATH")
+    # The plugin takes these two from the environment only.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("PJRT_NPROC", str(ranks.cores_per_rank()))
+    return Plugin(
+        path or _cpu_library(),
+        {"cpu_device_count": 1} if kind == "CPU" else {},
+        _COMPILE_OPTIONS | settings.options("TORCH_PJRT_COMPILE_OPTIONS"),
+    )
+
+
+def _cpu_library() -> str:
+    package = importlib.util.find_spec("xla_plugins")
+    for folder in (package and package.submodule_search_locations) or []:
+        if (library := Path(folder, "xla_cpu_pjrt", "xla_cpu_pjrt.so")).exists():
+            return str(library)
+    raise RuntimeError("the PJRT plugin for the CPU is missing: run `pip install xla-cpu-pjrt`")

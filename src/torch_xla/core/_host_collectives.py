@@ -1,0 +1,59 @@
+"""The collectives of `xm` on Python objects. Each syncs first, and waits for every rank."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import torch_xla
+from torch_pjrt import distributed, ranks
+from torch_xla import _nested
+
+__all__ = ["do_on_ordinals", "mesh_reduce", "rendezvous", "xla_rendezvous"]
+
+
+def xla_rendezvous(
+    payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
+) -> list[bytes]:
+    """A barrier that returns every rank's payload."""
+    world = range(ranks.world_size())
+    if ordinals and sorted(ordinals) != list(world):
+        raise ValueError(f"rendezvous: expected all {len(world)} ranks, got {ordinals}")
+    if not isinstance(payload, bytes):
+        raise TypeError(f"rendezvous: expected bytes, got {type(payload).__name__}")
+    torch_xla.sync()
+    group = distributed.group_of(world)
+    sizes = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in world]
+    group.allgather([sizes], [torch.tensor([len(payload)], device="cpu")]).wait()
+    parts = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
+    parts[ranks.rank()].numpy()[:] = memoryview(payload)
+    group.allgather([parts], [parts[ranks.rank()]]).wait()
+    return [part.numpy().tobytes() for part in parts]
+
+
+def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    return xla_rendezvous(payload, replicas, tag)
+
+
+def _on_cpu(data: Any) -> Any:
+    return _nested.map_tensors(lambda tensor: tensor.detach().cpu(), data)
+
+
+def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+    """Returns `reduce_fn` of every rank's `data`, with its tensors on the CPU."""
+    saved = io.BytesIO()
+    torch.save(_on_cpu(data), saved)
+    payloads = rendezvous(tag, saved.getvalue())
+    # The pickles come from this job's own ranks, as in torch.distributed's object collectives.
+    return reduce_fn([torch.load(io.BytesIO(each), weights_only=False) for each in payloads])
+
+
+def do_on_ordinals(
+    target: Callable[..., Any], data: Sequence[Any] = (), ordinals: Sequence[int] = (0,)
+) -> Any:
+    """Calls `target` on CPU copies of `data` on those ranks, while the others wait."""
+    torch_xla.sync()
+    result = target(*_on_cpu(data)) if ranks.rank() in ordinals else None
+    rendezvous("do_on_ordinals")
+    return result

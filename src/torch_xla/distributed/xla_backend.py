@@ -1,0 +1,1 @@
+"""Programs import this for the "xla" backend, which importing torch has registered."""

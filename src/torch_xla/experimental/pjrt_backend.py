@@ -1,0 +1,1 @@
+"""Programs import this for the `pjrt://` init method, which importing torch has registered."""
