@@ -1,14 +1,12 @@
 #include "graph/runtime.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <future>
-#include <limits>
 #include <utility>
 
 #include "base/process.h"
 #include "graph/metrics.h"
+#include "pjrt/host_memory.h"
 
 namespace torch_pjrt::graph {
 namespace {
@@ -17,16 +15,10 @@ namespace {
 constexpr uint64_t kCutsInFlight = 2;
 // How long a recorded collective may keep its peers waiting while nothing else is recorded.
 constexpr std::chrono::seconds kEffectPatience(1);
+// About five seconds without a program.
+constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 std::atomic<Runtime*> running = nullptr;
-
-// The CPU plugin allocates its scratch memory and outputs anew on each launch. Unless freed memory
-// stays in the heap, faulting those pages in again takes a third of a training step.
-void keep_freed_memory() {
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
-  mallopt(M_ARENA_MAX, 1);  // Any other arena maps large blocks regardless.
-}
 
 }  // namespace
 
@@ -51,8 +43,11 @@ Runtime& Runtime::get() {
 Runtime::Runtime(const Plugin& plugin)
     : client_(plugin.library_path, plugin.client_options),
       programs_(client_, plugin.compile_options) {
-  if (client_.is_host()) keep_freed_memory();
-  launcher_ = new Launcher([this] { watch_effects(); }, immortal<Host>().check_interrupt);
+  const auto on_idle = [this] {
+    watch_effects();
+    if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
+  };
+  launcher_ = new Launcher(on_idle, immortal<Host>().check_interrupt);
 }
 
 void Runtime::upload(const Place& place, const Geometry& view, const void* data) {
@@ -131,6 +126,7 @@ void Runtime::submit_tape() {
 }
 
 void Runtime::run(Cut& cut) {
+  idle_ticks_ = 0;
   try {
     cut.prepare();
     if (cut.graph.nodes.empty()) return;

@@ -75,6 +75,8 @@ class Runtime {
   // A failed program is raised by reading what it should have computed, and by waiting.
   std::exception_ptr failure_;
 
+  // Only the launcher uses these.
+  int64_t idle_ticks_ = 0;
   uint64_t watched_progress_ = 0;
   std::chrono::steady_clock::time_point watched_since_;
   Launcher* launcher_;

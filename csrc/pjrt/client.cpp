@@ -8,12 +8,12 @@
 
 #include "base/process.h"
 #include "pjrt/api.h"
+#include "pjrt/host_memory.h"
 
 namespace torch_pjrt::pjrt {
 namespace {
 
-const PJRT_Api* load(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+const PJRT_Api* api_of(void* library, const std::string& path) {
   if (library == nullptr) throw Error(cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
   auto* get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
   const PJRT_Api* api = get_api == nullptr ? nullptr : get_api();
@@ -100,8 +100,9 @@ void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
   release([&] { PJRT_CALL(api, PJRT_LoadedExecutable_Destroy, .executable = executable); });
 }
 
-Client::Client(const std::string& library_path, const Options& create_options)
-    : api_(load(library_path)) {
+Client::Client(const std::string& library_path, const Options& create_options) {
+  void* library = dlopen(library_path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  api_ = api_of(library, library_path);
   watch_for_forks();
   PJRT_CALL(api_, PJRT_Plugin_Initialize, .extension_start = nullptr);
   std::vector<PJRT_NamedValue> options;
@@ -116,6 +117,7 @@ Client::Client(const std::string& library_path, const Options& create_options)
   device_ = devices.addressable_devices[0];
   const auto name = PJRT_CALL(api_, PJRT_Client_PlatformName, .client = client_);
   platform_.assign(name.platform_name, name.platform_name_size);
+  if (is_host()) pool_large_allocations(library);
 }
 
 Buffer Client::upload(const void* data, const Type& type) const {

@@ -54,7 +54,7 @@ class Client {
                               size_t output_count) const;
 
  private:
-  const PJRT_Api* api_;
+  const PJRT_Api* api_ = nullptr;
   PJRT_Client* client_ = nullptr;
   PJRT_Device* device_ = nullptr;
   std::string platform_;

@@ -1,0 +1,96 @@
+#include "pjrt/host_memory.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "base/process.h"
+#include "pjrt/block_pool.h"
+
+namespace torch_pjrt::pjrt {
+namespace {
+
+constexpr size_t kSmallestPooled = size_t{64} << 10;
+constexpr size_t kPoolAlignment = 4096;
+
+std::atomic<BlockPool*> pool = nullptr;
+
+int pooled_memalign(void** block, size_t alignment, size_t bytes) {
+  if (bytes >= kSmallestPooled && alignment <= kPoolAlignment && !is_forked_child()) {
+    *block = pool.load()->allocate(bytes);
+    if (*block != nullptr) return 0;
+  }
+  return posix_memalign(block, alignment, bytes);
+}
+
+void pooled_free(void* block) {
+  if (!pool.load()->owns(block)) {
+    std::free(block);
+  } else if (!is_forked_child()) {
+    pool.load()->free(block);
+  }
+}
+
+// NOLINTBEGIN(performance-no-int-to-ptr): ELF gives addresses as integers.
+
+// The places where the dynamic linker has written the address of an imported function.
+std::vector<void**> import_slots(const link_map& library, std::string_view function) {
+  std::map<Elf64_Sxword, uintptr_t> entries;
+  for (const Elf64_Dyn* entry = library.l_ld; entry->d_tag != DT_NULL; ++entry) {
+    entries[entry->d_tag] = entry->d_un.d_val;
+  }
+  // glibc makes these addresses absolute, and other C libraries do not.
+  const auto address = [&](Elf64_Sxword tag) {
+    return entries[tag] < library.l_addr ? entries[tag] + library.l_addr : entries[tag];
+  };
+  const auto* symbols = reinterpret_cast<const Elf64_Sym*>(address(DT_SYMTAB));
+  const auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
+  std::vector<void**> slots;
+  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
+    const auto* first = reinterpret_cast<const Elf64_Rela*>(address(table));
+    for (const Elf64_Rela& relocation : std::span(first, entries[size] / sizeof(Elf64_Rela))) {
+      const size_t symbol = ELF64_R_SYM(relocation.r_info);
+      if (symbol != 0 && function == names + symbols[symbol].st_name) {
+        slots.push_back(reinterpret_cast<void**>(library.l_addr + relocation.r_offset));
+      }
+    }
+  }
+  return slots;
+}
+
+bool redirect(const link_map& library, std::string_view function, void* replacement) {
+  const std::vector<void**> slots = import_slots(library, function);
+  const uintptr_t page = getpagesize();
+  for (void** slot : slots) {
+    void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(slot) / page * page);
+    if (mprotect(start, page, PROT_READ | PROT_WRITE) != 0) return false;
+    *slot = replacement;
+  }
+  return !slots.empty();
+}
+
+// NOLINTEND(performance-no-int-to-ptr)
+
+}  // namespace
+
+void pool_large_allocations(void* library) {
+  link_map* loaded = nullptr;
+  if (dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
+  pool = &immortal<BlockPool>();
+  if (redirect(*loaded, "free", reinterpret_cast<void*>(&pooled_free))) {
+    redirect(*loaded, "posix_memalign", reinterpret_cast<void*>(&pooled_memalign));
+  }
+}
+
+void trim_pool() {
+  if (pool != nullptr) pool.load()->trim();
+}
+
+}  // namespace torch_pjrt::pjrt

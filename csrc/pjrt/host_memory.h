@@ -1,0 +1,13 @@
+// The CPU plugin allocates a program's scratch memory and outputs anew on each launch, and the C
+// library unmaps large blocks when they are freed. Faulting their pages in again takes a third of
+// a training step. The plugin has no allocator option, and tuning malloc slows the whole process,
+// so the plugin's own imports of posix_memalign and free are pointed at a pool instead.
+#pragma once
+
+namespace torch_pjrt::pjrt {
+
+// `library` is a handle from dlopen. One that allocates in another way is merely not helped.
+void pool_large_allocations(void* library);
+void trim_pool();
+
+}  // namespace torch_pjrt::pjrt
