@@ -50,7 +50,7 @@ add_library(core OBJECT ${core_sources})
 target_include_directories(core SYSTEM PRIVATE "${PLUGIN_DIR}/include")
 set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-sources_in(torch_sources device distributed python)
+sources_in(torch_sources kernels device distributed python)
 Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include"
                            "${TORCH_DIR}/include/torch/csrc/api/include")

@@ -31,21 +31,22 @@ struct Ticket {
 Type ticket_type() { return {DType::kI64, {sizeof(Ticket) / sizeof(int64_t)}}; }
 
 int64_t integer_at(const pjrt::HostCall& call, size_t operand) {
-  return *static_cast<const int64_t*>(call.operand(operand));
+  return *static_cast<const int64_t*>(call.operand(operand).data);
 }
 
 // (order, input) -> (ticket, output)
 void start(const pjrt::HostCall& call) {
   const auto collective = transport::Collective::from(call.config().subspan(1));
-  *static_cast<Ticket*>(call.result(0)) = {
-      engine().start(call.config()[0], collective, call.operand(1), call.result(1)),
-      call.operand(1), call.result(1)};
+  *static_cast<Ticket*>(call.result(0).data) = {
+      engine().start(call.config()[0], collective, call.operand(1).data, call.result(1).data),
+      call.operand(1).data, call.result(1).data};
 }
 
 // (order, ticket, output, input unless in place) -> (order, output)
 void finish(const pjrt::HostCall& call) {
-  const auto& ticket = *static_cast<const Ticket*>(call.operand(1));
-  if (ticket.output != call.result(1) || ticket.input != call.operand(call.operand_count() - 1)) {
+  const auto& ticket = *static_cast<const Ticket*>(call.operand(1).data);
+  if (ticket.output != call.result(1).data ||
+      ticket.input != call.operand(call.operand_count() - 1).data) {
     throw transport::Error("the compiler moved a collective's buffer while it was in use");
   }
   engine().finish(call.config()[0], ticket.number);
@@ -58,13 +59,13 @@ transport::Envelope envelope_of(const pjrt::HostCall& call) {
 
 // (order, tag, input) -> order
 void send(const pjrt::HostCall& call) {
-  engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2));
+  engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2).data);
 }
 
 // (order, tag, number) -> (order, output)
 void receive(const pjrt::HostCall& call) {
   engine().receive(call.config()[0], call.config()[1], envelope_of(call), integer_at(call, 2),
-                   call.result(1));
+                   call.result(1).data);
 }
 
 void register_functions() {

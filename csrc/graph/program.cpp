@@ -55,12 +55,13 @@ bool ScalarPlan::fits(const std::vector<Scalar>& scalars) const {
   return true;
 }
 
-Program::Program(const pjrt::Client& client, const pjrt::Options& options, const Cut& cut,
+Program::Program(const pjrt::Client& client, const CompileOptions& options, const Cut& cut,
                  ScalarPlan plan)
     : plan_(std::move(plan)), scalar_inputs_(plan_.sources().size()) {
   const Stopwatch stopwatch;
   const std::vector<Scalar>& scalars = cut.graph.scalars;
   Emission emission;
+  emission.builder.host_kernels = options.host_kernels;
   hlo::Builder& builder = emission.builder;
   hlo::Ops inputs;
   for (const Cut::Input& input : cut.inputs) {
@@ -84,7 +85,7 @@ Program::Program(const pjrt::Client& client, const pjrt::Options& options, const
   if (emission.error_word) results.push_back(emission.error_word);
 
   try {
-    executable_ = client.compile(builder.finish(results), options);
+    executable_ = client.compile(builder.finish(results), options.overrides);
   } catch (const pjrt::Error& error) {
     throw pjrt::Error(cat("XLA failed to compile a program of ", cut.graph.nodes.size(),
                           " ops, ending in ", cut.graph.nodes.back().pattern->name, ": ",

@@ -30,9 +30,14 @@ class ScalarPlan {
   std::vector<size_t> sources_;
 };
 
+struct CompileOptions {
+  pjrt::Options overrides;
+  bool host_kernels = false;
+};
+
 class Program {
  public:
-  Program(const pjrt::Client& client, const pjrt::Options& options, const Cut& cut,
+  Program(const pjrt::Client& client, const CompileOptions& options, const Cut& cut,
           ScalarPlan plan);
 
   const ScalarPlan& plan() const { return plan_; }
@@ -58,7 +63,7 @@ class Program {
 
 class ProgramCache {
  public:
-  ProgramCache(const pjrt::Client& client, pjrt::Options options)
+  ProgramCache(const pjrt::Client& client, CompileOptions options)
       : client_(client), options_(std::move(options)) {}
 
   // Compiles on a miss. The reference lasts until the next call.
@@ -72,7 +77,7 @@ class ProgramCache {
   };
 
   const pjrt::Client& client_;
-  pjrt::Options options_;
+  CompileOptions options_;
   std::unordered_map<Words, Entry, HashWords> entries_;
   uint64_t uses_ = 0;
 };

@@ -6,6 +6,7 @@
 
 #include "base/process.h"
 #include "graph/metrics.h"
+#include "pjrt/ffi.h"
 #include "pjrt/host_memory.h"
 
 namespace torch_pjrt::graph {
@@ -19,6 +20,12 @@ constexpr std::chrono::seconds kEffectPatience(1);
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 std::atomic<Runtime*> running = nullptr;
+
+CompileOptions with_kernels(const pjrt::Client& client, CompileOptions options) {
+  options.host_kernels = options.host_kernels && pjrt::has_host_functions(client);
+  if (options.host_kernels) immortal<Host>().register_kernels(client);
+  return options;
+}
 
 }  // namespace
 
@@ -42,7 +49,7 @@ Runtime& Runtime::get() {
 
 Runtime::Runtime(const Plugin& plugin)
     : client_(plugin.library_path, plugin.client_options),
-      programs_(client_, plugin.compile_options) {
+      programs_(client_, with_kernels(client_, plugin.compile_options)) {
   const auto on_idle = [this] {
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();

@@ -15,12 +15,13 @@ namespace torch_pjrt::graph {
 struct Plugin {
   std::string library_path;
   pjrt::Options client_options;
-  pjrt::Options compile_options;
+  CompileOptions compile_options;
 };
 
-// What the runtime asks of the program that embeds it. Both are called without any lock.
+// What the runtime asks of the program that embeds it. None is called under the tape's lock.
 struct Host {
   std::function<Plugin()> choose_plugin;
+  std::function<void(const pjrt::Client&)> register_kernels;
   // Throws if the user has interrupted the program.
   std::function<void()> check_interrupt;
 };

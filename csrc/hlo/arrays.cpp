@@ -60,6 +60,13 @@ std::string layout_of(ConvolutionAxes axes, int64_t rank, const char* batch, con
   return '[' + labels + ']';
 }
 
+std::string row_major_layout(const Type& type) {
+  Dims minor_to_major = range(0, type.rank());
+  std::ranges::reverse(minor_to_major);
+  return cat("dense<", type.rank() == 0 ? "" : '[' + join(minor_to_major) + ']', "> : tensor<",
+             type.rank(), "xindex>");
+}
+
 }  // namespace
 
 Op full(Builder& builder, const Type& type, double value) {
@@ -313,7 +320,9 @@ Ops custom_call(const Ops& operands, const CustomCall& call) {
       cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
           call.config.empty() ? "" : "config = " + array_attribute(call.config),
           "}, has_side_effect = ", call.has_side_effect ? "true" : "false",
-          ", output_operand_aliases = [", aliases, "]"));
+          ", output_operand_aliases = [", aliases, "], operand_layouts = [",
+          join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
+          "], result_layouts = [", join(call.results, ", ", row_major_layout), "]"));
 }
 
 }  // namespace torch_pjrt::hlo

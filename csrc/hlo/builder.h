@@ -59,6 +59,9 @@ class Builder {
 
   std::string finish(const Ops& results) const;
 
+  // Whether the function may call the tuned CPU kernels.
+  bool host_kernels = false;
+
  private:
   friend class Op;
   struct Definition {

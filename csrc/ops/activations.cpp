@@ -87,8 +87,8 @@ Op tanh_backward(Call& call) {
 // The rows that softmax works on.
 struct Rows {
   Rows(Call& call, Name name) : x(call.widened(name)), axes(call.axes("dim", x.rank())) {}
-  Op sum(Op values) const { return keep_axes(reduce_sum(values, axes), axes); }
-  Op shifted() const { return x - keep_axes(reduce_max(x, axes), axes); }
+  Op sum(Op values) const { return keep_axes(sum_of(values, axes), axes); }
+  Op shifted() const { return x - keep_axes(max_of(x, axes), axes); }
 
   Op x;
   Dims axes;

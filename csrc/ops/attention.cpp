@@ -51,10 +51,10 @@ struct Attention {
 // A row whose keys are all masked gives zeros, not NaN.
 Results attend(Call& call) {
   const Attention attention(call);
-  const Op largest = keep_axes(reduce_max(attention.scores, {3}), {3});
+  const Op largest = keep_axes(max_of(attention.scores, {3}), {3});
   const Op shift = select(eq(largest, -HUGE_VAL), 0, largest);
   const Op weights = exp(attention.scores - shift);
-  const Op sum = keep_axes(reduce_sum(weights, {3}), {3});
+  const Op sum = keep_axes(sum_of(weights, {3}), {3});
   const Op total = select(eq(sum, 0), 1, sum);
   return {per_head_product(weights, 3, attention.value, kPosition) / total, shift + log(total)};
 }
@@ -63,13 +63,13 @@ Results attend_backward(Call& call) {
   const Attention attention(call);
   const Op grad = call.widened("grad_out");
   const Op weights = exp(attention.scores - keep_axes(call.widened("logsumexp"), {3}));
-  const Op expected = keep_axes(reduce_sum(grad * call.widened("out"), {kFeature}), {kFeature});
+  const Op expected = keep_axes(sum_of(grad * call.widened("out"), {kFeature}), {kFeature});
   const Op grad_scores = weights *
                          (per_head_product(grad, kFeature, attention.value, kFeature) - expected) *
                          attention.scale;
   const auto sum_groups = [&](Op x, Name like) {
     const int64_t heads = call.type_of(like).dims[1];
-    return heads == x.dim(1) ? x : reduce_sum(reshape(x, grouped(x, heads, x.dim(1))), {2});
+    return heads == x.dim(1) ? x : sum_of(reshape(x, grouped(x, heads, x.dim(1))), {2});
   };
   return {per_head_product(grad_scores, 3, attention.key, kPosition),
           sum_groups(per_head_product(grad_scores, 2, attention.query, kPosition), "key"),

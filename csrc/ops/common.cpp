@@ -1,5 +1,7 @@
 #include "ops/common.h"
 
+#include "ops/kernel_names.h"
+
 namespace torch_pjrt::ops {
 namespace {
 
@@ -8,6 +10,20 @@ Op promoted_to(Call& call, Name name, DType dtype) {
   const auto* operand = std::get_if<Operand>(&call.at(name).value);
   const bool is_number = operand == nullptr || operand->is_scalar;
   return convert(is_number ? call.tensor(name) : call.tensor(name, dtype), math_type_of(dtype));
+}
+
+// Below this a call costs more than it saves, and keeps XLA from fusing.
+constexpr int64_t kSmallestTunedReduction = int64_t{1} << 14;
+
+Op tuned_or(Op (*plain)(Op, const Dims&), const char* kernel, Op x, const Dims& axes) {
+  if (!x.builder().host_kernels || x.dtype() != DType::kF32 ||
+      x.numel() < kSmallestTunedReduction || product(pick(x.dims(), axes)) < 16) {
+    return plain(x, axes);
+  }
+  Type kept = x.type();
+  for (int64_t axis : axes) kept.dims[axis] = 1;
+  return reshape(hlo::custom_call({x}, {kernel, axes, {kept}})[0],
+                 pick(x.dims(), other_axes(x.rank(), axes)));
 }
 
 }  // namespace
@@ -23,8 +39,12 @@ Op scaled(Call& call, Name alpha, Op x) {
 
 Op sigmoid(Op x) { return 1 / (1 + exp(-x)); }
 
-Op reduce_mean(Op x, const Dims& axes) {
-  return reduce_sum(x, axes) / static_cast<double>(product(pick(x.dims(), axes)));
+Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, kSumKernel, x, axes); }
+
+Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, kMaximumKernel, x, axes); }
+
+Op mean_of(Op x, const Dims& axes) {
+  return sum_of(x, axes) / static_cast<double>(product(pick(x.dims(), axes)));
 }
 
 Op at_least_1d(Op x) { return x.rank() == 0 ? flatten(x) : x; }

@@ -13,7 +13,10 @@ Op promoted_to_float(Call& call, Name name);
 // alpha * x, without the work where alpha is the constant one.
 Op scaled(Call& call, Name alpha, Op x);
 Op sigmoid(Op x);
-Op reduce_mean(Op x, const Dims& axes);
+// Reductions, by a tuned kernel where there is one.
+Op sum_of(Op x, const Dims& axes);
+Op max_of(Op x, const Dims& axes);
+Op mean_of(Op x, const Dims& axes);
 Op at_least_1d(Op x);
 // A vector laid along one axis of `rank`, for broadcasting.
 Op along(Op vector, int64_t axis, int64_t rank);

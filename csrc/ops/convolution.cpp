@@ -1,5 +1,6 @@
 // Convolutions of any rank. A transposed one is the gradient of a plain one, and the reverse.
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -8,6 +9,9 @@ namespace {
 constexpr hlo::ConvolutionAxes kPlain{.batch = 0, .feature = 1};
 constexpr hlo::ConvolutionAxes kSwapped{.batch = 1, .feature = 0};
 
+// The tuned kernels share out the batch, so a smaller one would leave threads idle.
+constexpr int64_t kSmallestTunedBatch = 4;
+
 class Convolution {
  public:
   explicit Convolution(const Call& call)
@@ -15,15 +19,22 @@ class Convolution {
         stride_(call.integers("stride", spatial_)),
         padding_(call.integers("padding", spatial_)),
         dilation_(call.integers("dilation", spatial_)),
-        groups_(call.integer("groups")) {}
+        groups_(call.integer("groups")),
+        tuned_(call.builder().host_kernels && !call.flag("transposed") &&
+               math_type_of(call.type_of("input").dtype) == DType::kF32 &&
+               call.type_of("input").dims[0] >= kSmallestTunedBatch) {}
 
-  Op forward(Op x, Op weight) const {
+  Op forward(Op x, Op weight, const Dims& output) const {
+    if (tuned_) return kernel(kConvolutionKernel, x, weight, output);
     const hlo::Window window{
         .strides = stride_, .low = padding_, .high = padding_, .window_dilation = dilation_};
-    return convolution(x, weight, {kPlain, kPlain, kPlain, window, groups_});
+    // A transposed convolution's output padding can add windows that its input does not have.
+    return slice(convolution(x, weight, {kPlain, kPlain, kPlain, window, groups_}),
+                 Dims(x.rank(), 0), output);
   }
 
   Op input_gradient(Op grad, Op weight, const Dims& input) const {
+    if (tuned_) return kernel(kConvolutionInputGradientKernel, grad, weight, input);
     hlo::Window window{.input_dilation = stride_, .window_dilation = dilation_};
     for (int64_t i = 0; i < spatial_; ++i) {
       window.low.push_back(dilation_[i] * (weight.dim(i + 2) - 1) - padding_[i]);
@@ -32,16 +43,17 @@ class Convolution {
     // Each group's outputs become its inputs, so the groups move to the second axis.
     const Dims taps = pick(weight.dims(), range(2, weight.rank()));
     const int64_t outputs = weight.dim(0) / groups_;
-    Op kernel = reverse(weight, range(2, weight.rank()));
+    Op flipped = reverse(weight, range(2, weight.rank()));
     if (groups_ > 1) {
-      kernel = reshape(
-          transpose(reshape(kernel, {groups_, outputs, weight.dim(1) * product(taps)}), {1, 0, 2}),
+      flipped = reshape(
+          transpose(reshape(flipped, {groups_, outputs, weight.dim(1) * product(taps)}), {1, 0, 2}),
           joined({outputs, input[1]}, taps));
     }
-    return convolution(grad, kernel, {kPlain, kSwapped, kPlain, window, groups_});
+    return convolution(grad, flipped, {kPlain, kSwapped, kPlain, window, groups_});
   }
 
   Op weight_gradient(Op x, Op grad, const Dims& weight) const {
+    if (tuned_) return kernel(kConvolutionWeightGradientKernel, x, grad, weight);
     hlo::Window window{.strides = dilation_, .low = padding_, .window_dilation = stride_};
     for (int64_t i = 0; i < spatial_; ++i) {
       const int64_t reach =
@@ -52,11 +64,17 @@ class Convolution {
   }
 
  private:
+  Op kernel(const char* name, Op a, Op b, const Dims& result) const {
+    const Dims config = joined(joined({groups_}, stride_), joined(padding_, dilation_));
+    return hlo::custom_call({a, b}, {name, config, {{DType::kF32, result}}})[0];
+  }
+
   int64_t spatial_;
   Dims stride_;
   Dims padding_;
   Dims dilation_;
   int64_t groups_;
+  bool tuned_;
 };
 
 Op convolve(Call& call) {
@@ -64,7 +82,7 @@ Op convolve(Call& call) {
   const Op x = call.widened("input");
   const Op weight = call.widened("weight");
   const Op out = call.flag("transposed") ? how.input_gradient(x, weight, call.result().dims)
-                                         : how.forward(x, weight);
+                                         : how.forward(x, weight, call.result().dims);
   return call.has("bias") ? out + along(call.tensor("bias", out.dtype()), 1, out.rank()) : out;
 }
 
@@ -75,17 +93,15 @@ Results convolve_backward(Call& call) {
   Results gradients = {{}, {}, {}};
   if (call.wants(0)) {
     const Op weight = call.widened("weight");
-    gradients.values[0] = transposed ? how.forward(grad, weight)
+    gradients.values[0] = transposed ? how.forward(grad, weight, call.result(0).dims)
                                      : how.input_gradient(grad, weight, call.result(0).dims);
-    // Output padding of a stride or more, which dilation allows, adds windows that no input has.
-    gradients.values[0] = slice(gradients.values[0], Dims(grad.rank(), 0), call.result(0).dims);
   }
   if (call.wants(1)) {
     const Op x = call.widened("input");
     gradients.values[1] = how.weight_gradient(transposed ? grad : x, transposed ? x : grad,
                                               call.type_of("weight").dims);
   }
-  if (call.wants(2)) gradients.values[2] = reduce_sum(grad, other_axes(grad.rank(), {1}));
+  if (call.wants(2)) gradients.values[2] = sum_of(grad, other_axes(grad.rank(), {1}));
   return gradients;
 }
 

@@ -38,8 +38,8 @@ Results nll_loss(Call& call) {
     return {losses, call.builder().real(0, scores.dtype())};
   }
   const Dims all = range(0, scores.rank());
-  const Op total_weight = reduce_sum(labels.weights, all);
-  const Op sum = reduce_sum(losses, all);
+  const Op total_weight = sum_of(labels.weights, all);
+  const Op sum = sum_of(losses, all);
   return {reduction == kMean ? sum / total_weight : sum, total_weight};
 }
 
@@ -58,7 +58,7 @@ Op reduced(const Call& call, Op losses) {
   const int64_t reduction = call.integer("reduction");
   if (reduction == kNone) return losses;
   const Dims all = range(0, losses.rank());
-  return reduction == kMean ? reduce_mean(losses, all) : reduce_sum(losses, all);
+  return reduction == kMean ? mean_of(losses, all) : sum_of(losses, all);
 }
 
 Op mse_loss(Call& call) {

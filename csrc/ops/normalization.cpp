@@ -11,7 +11,7 @@ struct Statistics {
   Op variance;
 };
 
-Op mean_over(Op x, const Dims& axes) { return keep_axes(reduce_mean(x, axes), axes); }
+Op mean_over(Op x, const Dims& axes) { return keep_axes(mean_of(x, axes), axes); }
 
 Statistics statistics_of(Op x, const Dims& axes) {
   const Op mean = mean_over(x, axes);
@@ -51,8 +51,8 @@ Results layer_norm_backward(Call& call) {
   const Op scale = per_row("rstd");
   const Op normal = (x - per_row("mean")) * scale;
   const Op weighted = call.has("weight") ? grad * call.tensor("weight", x.dtype()) : grad;
-  return {through_statistics(weighted, normal, axes) * scale, reduce_sum(grad * normal, rows),
-          reduce_sum(grad, rows)};
+  return {through_statistics(weighted, normal, axes) * scale, sum_of(grad * normal, rows),
+          sum_of(grad, rows)};
 }
 
 Op per_channel(Call& call, Name name, Op x) {
@@ -94,7 +94,7 @@ Results batch_norm_backward(Call& call) {
   const Op normal = (x - per_channel(call, training ? "save_mean" : "running_mean", x)) * scale;
   const Op factor = call.has("weight") ? scale * per_channel(call, "weight", x) : scale;
   return {(training ? through_statistics(grad, normal, axes) : grad) * factor,
-          reduce_sum(grad * normal, axes), reduce_sum(grad, axes)};
+          sum_of(grad * normal, axes), sum_of(grad, axes)};
 }
 
 }  // namespace

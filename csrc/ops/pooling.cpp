@@ -67,19 +67,45 @@ Op spread_over_tiles(Op x, const Pooling& pooling, double filler) {
              x.builder().real(filler, x.dtype()), Dims(x.rank(), 0), rest);
 }
 
+// Of two pairs of a value and its position: the larger, else a NaN, else the earlier.
+Ops larger(const Ops& pair) {
+  const Op a = pair[0];
+  const Op b = pair[2];
+  const Op second = (b > a) | is_nan(b) | (eq(a, b) & (pair[3] < pair[1]));
+  return {select(second, b, a), select(second, pair[3], pair[1])};
+}
+
+// As reduce_window, but with a strided slice for each place in the window, which XLA vectorizes.
+Ops reduce_unrolled(const Ops& arrays, const Ops& identities, const Pooling& pooling) {
+  const hlo::Window& window = pooling.window;
+  Ops best;
+  for (int64_t place = 0; place < product(pooling.sizes); ++place) {
+    Dims starts(pooling.leading, 0);
+    starts.insert(starts.end(), {place / pooling.sizes.back(), place % pooling.sizes.back()});
+    Dims limits;
+    for (size_t i = 0; i < starts.size(); ++i) {
+      starts[i] *= window.window_dilation[i];
+      limits.push_back(starts[i] + (pooling.output[i] - 1) * window.strides[i] + 1);
+    }
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      best.push_back(slice(pad(arrays[i], identities[i], window.low, window.high), starts, limits,
+                           window.strides));
+    }
+    if (place != 0) best = larger(best);
+  }
+  return best;
+}
+
 Results max_pool(Call& call) {
+  constexpr int64_t kLargestUnrolled = 4;
   const Op x = call.widened("self");
   const Pooling pooling(call, x.dims(), call.result().dims);
   hlo::Builder& builder = call.builder();
-  const Ops best =
-      hlo::reduce_window({x, plane_positions(builder, x.dims())},
-                         {lowest(builder, x.dtype()), highest(builder, DType::kI32)}, pooling.sizes,
-                         pooling.window, [](const Ops& pair) {
-                           const Op a = pair[0];
-                           const Op b = pair[2];
-                           const Op second = (b > a) | is_nan(b) | (eq(a, b) & (pair[3] < pair[1]));
-                           return Ops{select(second, b, a), select(second, pair[3], pair[1])};
-                         });
+  const Ops arrays = {x, plane_positions(builder, x.dims())};
+  const Ops identities = {lowest(builder, x.dtype()), highest(builder, DType::kI32)};
+  const Ops best = product(pooling.sizes) <= kLargestUnrolled
+                       ? reduce_unrolled(arrays, identities, pooling)
+                       : reduce_window(arrays, identities, pooling.sizes, pooling.window, larger);
   return {best[0], best[1]};
 }
 
@@ -162,7 +188,7 @@ Op adaptive_average(Call& call, bool backward) {
         backward ? adaptive_weights(call.builder(), to, from, x.dtype())
                  : transpose(adaptive_weights(call.builder(), from, to, x.dtype()), {1, 0});
     const Op spread = reshape(weights, {from, 1, to});
-    x = reduce_sum(select(spread > 0, reshape(x, joined(x.dims(), {1})) * spread, 0), {axis});
+    x = sum_of(select(spread > 0, reshape(x, joined(x.dims(), {1})) * spread, 0), {axis});
   }
   return x;
 }

@@ -62,11 +62,11 @@ struct Moments {
 Moments moments(Call& call) {
   const Op x = call.widened("self");
   const Dims axes = call.axes("dim", x.rank());
-  const Op mean = reduce_mean(x, axes);
+  const Op mean = mean_of(x, axes);
   const Op centered = x - keep_axes(mean, axes);
   const double correction = call.has("correction") ? call.number("correction") : 1;
   const double freedom = static_cast<double>(product(pick(x.dims(), axes))) - correction;
-  return {reduce_sum(centered * centered, axes) / std::max(freedom, 0.0), mean};
+  return {sum_of(centered * centered, axes) / std::max(freedom, 0.0), mean};
 }
 
 Results var_mean(Call& call) {
@@ -78,11 +78,11 @@ Op vector_norm(Call& call) {
   const Op x = abs(accumulated(call));
   const Dims axes = call.axes("dim", x.rank());
   const double order = call.number("ord");
-  if (order == 2) return sqrt(reduce_sum(x * x, axes));
-  if (order == 1) return reduce_sum(x, axes);
-  if (order == 0) return reduce_sum(convert(ne(x, 0), x.dtype()), axes);
-  if (std::isinf(order)) return order > 0 ? reduce_max(x, axes) : reduce_min(x, axes);
-  return pow(reduce_sum(pow(x, order), axes), 1 / order);
+  if (order == 2) return sqrt(sum_of(x * x, axes));
+  if (order == 1) return sum_of(x, axes);
+  if (order == 0) return sum_of(convert(ne(x, 0), x.dtype()), axes);
+  if (std::isinf(order)) return order > 0 ? max_of(x, axes) : reduce_min(x, axes);
+  return pow(sum_of(pow(x, order), axes), 1 / order);
 }
 
 Op cumsum(Call& call) {
@@ -100,12 +100,12 @@ Op cumsum(Call& call) {
 void add_reductions(Table& table) {
   const Traits complex{.complex = true};
   const Traits corrected{.fixed = {"correction"}};
-  table.add("sum sum.dim_IntList", reduction(hlo::reduce_sum), complex);
-  table.add("mean mean.dim", reduction(reduce_mean));
+  table.add("sum sum.dim_IntList", reduction(sum_of), complex);
+  table.add("mean mean.dim", reduction(mean_of));
   table.add("prod prod.dim_int", reduction(reduce_product));
-  table.add("max amax", reduction(hlo::reduce_max));
+  table.add("max amax", reduction(max_of));
   table.add("min amin", reduction(hlo::reduce_min));
-  table.add("any any.dim any.dims", logical_reduction(hlo::reduce_max), complex);
+  table.add("any any.dim any.dims", logical_reduction(max_of), complex);
   table.add("all all.dim all.dims", logical_reduction(hlo::reduce_min), complex);
   table.add("max.dim", [](Call& call) { return extreme_with_index(call, true); });
   table.add("min.dim", [](Call& call) { return extreme_with_index(call, false); });

@@ -2,6 +2,10 @@
 // (XLA FFI 0.1, PJRT FFI extension 3). Each stops at the last field we need.
 #include "pjrt/ffi.h"
 
+#include <array>
+#include <atomic>
+#include <latch>
+
 #include "pjrt/api.h"
 
 namespace torch_pjrt::pjrt {
@@ -39,12 +43,45 @@ struct CreateErrorArgs {
   int code;
 };
 
+struct ScheduleArgs {
+  size_t struct_size;
+  Extension* extensions;
+  void* context;
+  void (*task)(void*);
+  void* data;
+};
+
+struct ThreadCountArgs {
+  size_t struct_size;
+  Extension* extensions;
+  void* context;
+  int64_t* count;
+};
+
+struct DestroyErrorArgs {
+  size_t struct_size;
+  Extension* extensions;
+  void* error;
+};
+
 struct Api {
   size_t struct_size;
   Extension* extensions;
   Version version;
   const void* internal;
   void* (*create_error)(CreateErrorArgs*);
+  void* error_message;
+  void (*destroy_error)(DestroyErrorArgs*);
+  std::array<void*, 8> unused;
+  void* (*schedule)(ScheduleArgs*);
+  void* (*thread_count)(ThreadCountArgs*);
+
+  template <typename Args>
+  bool succeeds(void* (*function)(Args*), Args args) const {
+    DestroyErrorArgs failure{.struct_size = sizeof(failure), .error = function(&args)};
+    if (failure.error != nullptr) destroy_error(&failure);
+    return failure.error == nullptr;
+  }
 };
 
 struct ArrayBuffer {
@@ -52,6 +89,10 @@ struct ArrayBuffer {
   Extension* extensions;
   int dtype;
   void* data;
+  size_t rank;
+  const int64_t* dims;
+
+  HostArray array() const { return {data, {dims, rank}}; }
 };
 
 struct BufferList {
@@ -94,6 +135,47 @@ struct PluginExtension {
   PJRT_Error* (*register_handler)(RegisterArgs*);
 };
 
+const PluginExtension* find_extension(const Client& client) {
+  const PJRT_Extension_Base* extension = client.api()->extension_start;
+  while (extension != nullptr && extension->type != PJRT_Extension_Type_FFI) {
+    extension = extension->next;
+  }
+  const bool usable = extension != nullptr && extension->struct_size >= sizeof(PluginExtension);
+  return usable ? reinterpret_cast<const PluginExtension*>(extension) : nullptr;
+}
+
+// A helper may start only after the call has returned, and then finds nothing left to do.
+class SharedLoop {
+ public:
+  SharedLoop(int64_t count, const std::function<void(int64_t)>& work)
+      : count_(count), work_(work), unfinished_(count) {}
+
+  void help() {
+    for (int64_t index = next_++; index < count_; index = next_++) {
+      try {
+        work_(index);
+      } catch (const std::exception&) {
+        if (!failed_.exchange(true)) error_ = std::current_exception();
+      }
+      unfinished_.count_down();
+    }
+  }
+
+  void finish() {
+    help();
+    unfinished_.wait();
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  int64_t count_;
+  const std::function<void(int64_t)>& work_;
+  std::atomic<int64_t> next_ = 0;
+  std::latch unfinished_;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr error_;
+};
+
 }  // namespace
 
 struct FfiFrame {
@@ -109,9 +191,33 @@ struct FfiFrame {
 
 size_t HostCall::operand_count() const { return frame_->operands.size; }
 
-void* HostCall::operand(size_t index) const { return frame_->operands.buffers[index]->data; }
+HostArray HostCall::operand(size_t index) const { return frame_->operands.buffers[index]->array(); }
 
-void* HostCall::result(size_t index) const { return frame_->results.buffers[index]->data; }
+HostArray HostCall::result(size_t index) const { return frame_->results.buffers[index]->array(); }
+
+int64_t HostCall::thread_count() const {
+  int64_t count = 1;
+  const Api& api = *frame_->api;
+  api.succeeds(api.thread_count, {sizeof(ThreadCountArgs), nullptr, frame_->context, &count});
+  return count;
+}
+
+void HostCall::in_parallel(int64_t count, const std::function<void(int64_t)>& work) const {
+  using Helper = std::shared_ptr<SharedLoop>;
+  const auto help = [](void* data) {
+    (*std::unique_ptr<Helper>(static_cast<Helper*>(data)))->help();
+  };
+  const Helper loop = std::make_shared<SharedLoop>(count, work);
+  const Api& api = *frame_->api;
+  for (int64_t i = 1; i < count; ++i) {
+    void* helper = new Helper(loop);
+    if (!api.succeeds(api.schedule,
+                      {sizeof(ScheduleArgs), nullptr, frame_->context, help, helper})) {
+      help(helper);
+    }
+  }
+  loop->finish();
+}
 
 std::span<const int64_t> HostCall::config() const {
   if (frame_->attributes.size == 0) return {};
@@ -136,15 +242,14 @@ void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
   }
 }
 
+bool has_host_functions(const Client& client) {
+  return client.is_host() && find_extension(client) != nullptr;
+}
+
 void register_handler(const Client& client, std::string_view name, FfiHandler handler) {
-  const PJRT_Extension_Base* extension = client.api()->extension_start;
-  while (extension != nullptr && extension->type != PJRT_Extension_Type_FFI) {
-    extension = extension->next;
-  }
-  if (!client.is_host() || extension == nullptr ||
-      extension->struct_size < sizeof(PluginExtension)) {
-    throw Error(cat(name, " needs a CPU plugin with XLA's FFI, but the platform is '",
-                    client.platform(), extension == nullptr ? "', without the FFI" : "'"));
+  if (!has_host_functions(client)) {
+    throw Error(cat(name, " needs a CPU plugin with XLA's FFI, which this plugin for '",
+                    client.platform(), "' is not"));
   }
   constexpr std::string_view kPlatform = "Host";
   RegisterArgs args{.struct_size = sizeof(RegisterArgs),
@@ -153,8 +258,7 @@ void register_handler(const Client& client, std::string_view name, FfiHandler ha
                     .handler = handler,
                     .platform = kPlatform.data(),
                     .platform_size = kPlatform.size()};
-  check(client.api(), reinterpret_cast<const PluginExtension*>(extension)->register_handler(&args),
-        "PJRT_FFI_Register_Handler");
+  check(client.api(), find_extension(client)->register_handler(&args), "PJRT_FFI_Register_Handler");
 }
 
 }  // namespace torch_pjrt::pjrt

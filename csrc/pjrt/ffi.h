@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 
@@ -11,15 +12,24 @@ namespace torch_pjrt::pjrt {
 
 struct FfiFrame;
 
+struct HostArray {
+  void* data;
+  std::span<const int64_t> dims;
+};
+
 // One call's buffers, and the integers that hlo::custom_call was given.
 class HostCall {
  public:
   explicit HostCall(const FfiFrame& frame) : frame_(&frame) {}
 
   size_t operand_count() const;
-  void* operand(size_t index) const;
-  void* result(size_t index) const;
+  HostArray operand(size_t index) const;
+  HostArray result(size_t index) const;
   std::span<const int64_t> config() const;
+
+  int64_t thread_count() const;
+  // Calls `work` with each number below `count`, on this thread and any of XLA's that are free.
+  void in_parallel(int64_t count, const std::function<void(int64_t)>& work) const;
 
  private:
   const FfiFrame* frame_;
@@ -28,6 +38,8 @@ class HostCall {
 // An exception from the function fails the program with its message.
 using HostFunction = void (*)(const HostCall&);
 using FfiHandler = void* (*)(FfiFrame*);
+
+bool has_host_functions(const Client& client);
 
 void* run_host_function(FfiFrame* frame, HostFunction function) noexcept;
 void register_handler(const Client& client, std::string_view name, FfiHandler handler);

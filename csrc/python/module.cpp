@@ -11,6 +11,7 @@
 #include "distributed/backend.h"
 #include "graph/metrics.h"
 #include "graph/runtime.h"
+#include "kernels/kernels.h"
 
 namespace py = pybind11;
 
@@ -32,11 +33,11 @@ void set_plugin_chooser(const py::function& choose) {
   const py::handle function = choose.inc_ref();
   const auto choose_plugin = [function] {
     const py::gil_scoped_acquire gil;
-    auto [path, client, compile] =
-        function().cast<std::tuple<std::string, pjrt::Options, pjrt::Options>>();
-    return graph::Plugin{std::move(path), std::move(client), std::move(compile)};
+    auto [path, client, compile, kernels] =
+        function().cast<std::tuple<std::string, pjrt::Options, pjrt::Options, bool>>();
+    return graph::Plugin{std::move(path), std::move(client), {std::move(compile), kernels}};
   };
-  Runtime::set_host({choose_plugin, check_interrupt});
+  Runtime::set_host({choose_plugin, kernels::register_kernels, check_interrupt});
 }
 
 void sync(bool wait) {

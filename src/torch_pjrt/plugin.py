@@ -21,6 +21,7 @@ class Plugin(NamedTuple):
     library_path: str
     client_options: dict[str, settings.Option]
     compile_options: dict[str, settings.Option]
+    cpu_kernels: bool
 
 
 def device_type() -> str:
@@ -44,6 +45,7 @@ def choose() -> Plugin:
         path or _cpu_library(),
         {"cpu_device_count": 1} if kind == "CPU" else {},
         _COMPILE_OPTIONS | settings.options("TORCH_PJRT_COMPILE_OPTIONS"),
+        settings.flag("TORCH_PJRT_CPU_KERNELS", default=True),
     )
 
 

@@ -4,9 +4,20 @@ import os
 
 Option = bool | int | float | str
 
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
 
 def text(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
+
+
+def flag(name: str, default: bool) -> bool:
+    value = text(name)
+    if value is not None and value.lower() not in _FLAGS:
+        raise ValueError(f"{name} must be one of {', '.join(_FLAGS)}, got {value!r}")
+    return default if value is None else _FLAGS[value.lower()]
 
 
 def integer(*names: str, least: int) -> int | None:

@@ -1,0 +1,46 @@
+#include "kernels/aten.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <dlfcn.h>
+
+#include "kernels/kernels.h"
+
+namespace torch_pjrt::kernels {
+namespace {
+
+void hold_to_one_thread() {
+  thread_local bool held = false;
+  if (std::exchange(held, true)) return;
+  at::get_num_threads();  // Its first call on a thread would undo the rest.
+  for (const char* name : {"omp_set_num_threads", "MKL_Set_Num_Threads_Local"}) {
+    if (void* set = dlsym(RTLD_DEFAULT, name)) reinterpret_cast<void (*)(int)>(set)(1);
+  }
+}
+
+}  // namespace
+
+at::Tensor float_tensor(const pjrt::HostArray& array) {
+  return at::from_blob(array.data, {array.dims.data(), array.dims.size()}, at::kFloat);
+}
+
+at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t parts) {
+  const int64_t size = whole.size(axis);
+  return parts == 1 ? whole : whole.slice(axis, size * part / parts, size * (part + 1) / parts);
+}
+
+void for_each_part(const pjrt::HostCall& call, int64_t parts,
+                   c10::function_ref<void(int64_t)> work) {
+  call.in_parallel(parts, [work](int64_t part) {
+    hold_to_one_thread();
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    work(part);
+  });
+}
+
+void register_kernels(const pjrt::Client& client) {
+  register_convolution(client);
+  register_reduction(client);
+}
+
+}  // namespace torch_pjrt::kernels

@@ -1,0 +1,20 @@
+// What the kernels that call ATen share. They share their work out over XLA's threads, and hold
+// ATen to one thread on each, so that OpenMP's pool does not compete with XLA's.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "pjrt/ffi.h"
+
+namespace torch_pjrt::kernels {
+
+at::Tensor float_tensor(const pjrt::HostArray& array);
+// Part `part` of `parts` nearly equal ones along `axis`.
+at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t parts);
+void for_each_part(const pjrt::HostCall& call, int64_t parts,
+                   c10::function_ref<void(int64_t)> work);
+
+void register_convolution(const pjrt::Client& client);
+void register_reduction(const pjrt::Client& client);
+
+}  // namespace torch_pjrt::kernels
