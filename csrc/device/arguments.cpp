@@ -168,21 +168,22 @@ void Arguments::add_tensor(const at::Tensor& tensor, size_t position) {
 }
 
 void Arguments::add_scalar(const at::Scalar& number) {
-  const auto push = [&](int64_t bits, DType dtype) {
-    const bool in_foreach = foreach_family != 0;
-    const auto family = static_cast<uint32_t>(foreach_family + scalars.size() % kScalarsPerFamily);
-    scalars.push_back({bits, dtype, in_foreach, in_foreach ? family : 0});
-  };
-  if (number.isFloatingPoint()) {
-    push(std::bit_cast<int64_t>(number.toDouble()), DType::kF64);
-  } else if (number.isComplex()) {
-    push(std::bit_cast<int64_t>(number.toComplexDouble().real()), DType::kF64);
-    push(std::bit_cast<int64_t>(number.toComplexDouble().imag()), DType::kF64);
-  } else if (number.type() == at::kUInt64) {
-    push(static_cast<int64_t>(number.toUInt64()), DType::kI64);
-  } else {
-    push(number.toLong(), DType::kI64);
+  if (number.isComplex()) {
+    add_scalar(number.toComplexDouble().real());
+    add_scalar(number.toComplexDouble().imag());
+    return;
   }
+  graph::Scalar scalar = riding_scalar(number);
+  if (foreach_family != 0) {
+    scalar.moves = true;
+    scalar.family = foreach_family + scalars.size() % kScalarsPerFamily;
+  }
+  scalars.push_back(scalar);
+}
+
+graph::Scalar riding_scalar(const at::Scalar& real) {
+  if (real.isFloatingPoint()) return {std::bit_cast<int64_t>(real.toDouble()), DType::kF64};
+  return {real.type() == at::kUInt64 ? static_cast<int64_t>(real.toUInt64()) : real.toLong()};
 }
 
 ops::Signature describe(const c10::OperatorHandle& op, const std::vector<Role>& roles,

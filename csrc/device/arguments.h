@@ -39,6 +39,8 @@ class Arguments {
   Words& signature_;
 };
 
+graph::Scalar riding_scalar(const at::Scalar& real);
+
 // The same call as a lowering sees it, with operands numbered as above, and no results yet.
 ops::Signature describe(const c10::OperatorHandle& op, const std::vector<Role>& roles,
                         c10::ArrayRef<c10::IValue> values);

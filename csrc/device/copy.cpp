@@ -1,5 +1,8 @@
 // The kernels behind Tensor.copy_, Tensor.to, Tensor.clone and Tensor.item.
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/empty_like_native.h>
 #include <torch/library.h>
 
 #include "device/lowered_op.h"
@@ -23,24 +26,59 @@ bool can_share(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void record_copy(const at::Tensor& to, const at::Tensor& from) {
-  static auto* const copy =
+  static auto* const op =
       new LoweredOp(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""),
                     ops::lowerings().entries().at("copy_"));
   torch::jit::Stack stack = {to, from, false};
-  copy->record(stack);
+  op->record(stack);
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
-  if (!to.is_xla()) {
-    to.copy_(to_host(from));
-  } else if (from.is_xla() && can_share(to, from)) {
-    graph::Runtime::get().tape().share(storage_of(to), storage_of(from));
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+  graph::Runtime& runtime = graph::Runtime::get();
+  TORCH_CHECK(!to._is_zerotensor(),
+              "ZeroTensors are immutable. Please materialize the tensor using "
+              "`.clone()`, if you want a mutable zero tensor.");
+  if (from._is_zerotensor()) return to.zero_();
+  if (to.is_same(from) || to.is_meta()) return to;
+  if (!to.is_xla()) return to.copy_(to_host(from));
+  if (from.is_xla() && can_share(to, from)) {
+    runtime.tape().share(storage_of(to), storage_of(from));
   } else if (from.is_xla() || (from.is_cpu() && from.dim() == 0 && to.numel() > 1)) {
     record_copy(to, from);
   } else {
     write_from_host(to, from);
   }
   return to;
+}
+
+// PyTorch's kernels for these two forget a tensor's strides if the xla device is involved.
+bool keeps_strides(const at::Tensor& like, std::optional<c10::Layout> layout,
+                   std::optional<c10::MemoryFormat> format) {
+  return like.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided &&
+         format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+}
+
+at::Tensor empty_like(const at::Tensor& like, std::optional<c10::ScalarType> dtype,
+                      std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                      std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  if (!keeps_strides(like, layout, format)) {
+    return at::native::empty_like(like, dtype, layout, device, pinned, format);
+  }
+  const Dims strides = like.is_non_overlapping_and_dense()
+                           ? like.strides().vec()
+                           : at::infer_dense_strides(like.sizes(), like.strides());
+  return at::empty_strided(like.sizes(), strides, dtype.value_or(like.scalar_type()), layout,
+                           device.value_or(like.device()), pinned);
+}
+
+at::Tensor to_copy(const at::Tensor& from, std::optional<c10::ScalarType> dtype,
+                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> pinned, bool non_blocking,
+                   std::optional<c10::MemoryFormat> format) {
+  if (!keeps_strides(from, layout, format)) {
+    return at::native::_to_copy(from, dtype, layout, device, pinned, non_blocking, format);
+  }
+  return device::empty_like(from, dtype, layout, device, pinned, format).copy_(from);
 }
 
 at::Scalar item(const at::Tensor& tensor) { return at::_local_scalar_dense(to_host(tensor)); }
@@ -56,7 +94,9 @@ bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  library.impl("_copy_from", TORCH_FN(copy_from));
+  library.impl("empty_like", TORCH_FN(device::empty_like));
+  library.impl("_to_copy", TORCH_FN(to_copy));
+  library.impl("copy_", TORCH_FN(copy));
   library.impl("_local_scalar_dense", TORCH_FN(item));
   library.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
 }

@@ -13,6 +13,7 @@
 #include "device/on_host.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
+#include "graph/capture.h"
 #include "graph/metrics.h"
 
 namespace torch_pjrt::device {
@@ -101,6 +102,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  graph::Capture::refuse("run an op on the CPU");
   run_on_cpu(op, stack);
   const std::string& name = op.operator_name().name;
   ++graph::counter(name);

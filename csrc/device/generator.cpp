@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "device/tensor.h"
+#include "graph/capture.h"
 
 namespace torch_pjrt::device {
 namespace {
@@ -82,6 +83,7 @@ const at::Generator& default_generator() {
 }
 
 uint64_t next_random_key(const std::optional<at::Generator>& generator) {
+  graph::Capture::refuse("draw random numbers on the host, or from a generator of its own");
   at::Generator source = generator && generator->defined() ? *generator : default_generator();
   TORCH_CHECK(source.device().is_xla(), "Expected a 'xla' device type for generator but found '",
               source.device().type(), "'");
@@ -89,6 +91,12 @@ uint64_t next_random_key(const std::optional<at::Generator>& generator) {
   const uint64_t offset = source.get_offset();
   source.set_offset(offset + 4);
   return scramble(scramble(source.current_seed() + 0x9e3779b97f4a7c15) + offset);
+}
+
+graph::Scalar random_key_scalar(const std::optional<at::Generator>& generator) {
+  graph::Capture* capture = graph::Capture::current();
+  if (capture != nullptr && !generator) return capture->draw_random_key();
+  return {.bits = static_cast<int64_t>(next_random_key(generator)), .moves = true};
 }
 
 }  // namespace torch_pjrt::device

@@ -6,11 +6,15 @@
 
 #include <optional>
 
+#include "graph/template.h"
+
 namespace torch_pjrt::device {
 
 // Does not start the runtime.
 const at::Generator& default_generator();
 // Advances the generator, or the default one.
 uint64_t next_random_key(const std::optional<at::Generator>& generator);
+// The same as a node's scalar. In a capture it stands for a key that each call draws.
+graph::Scalar random_key_scalar(const std::optional<at::Generator>& generator);
 
 }  // namespace torch_pjrt::device

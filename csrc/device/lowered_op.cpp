@@ -13,6 +13,7 @@
 #include "device/generator.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
+#include "graph/capture.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
@@ -56,6 +57,7 @@ void record_node(const graph::TemplatePtr& pattern, std::span<const graph::Place
                  std::span<const graph::Scalar> scalars, std::span<const graph::Place> results) {
   graph::Runtime& runtime = graph::Runtime::get();
   const graph::Length length = runtime.tape().record(pattern, operands, scalars, results);
+  if (length == graph::Length::kShort || graph::Capture::current() != nullptr) return;
   if (length == graph::Length::kLong) cut_after_backward();
   if (length == graph::Length::kCutNow) runtime.cut();
 }
@@ -67,6 +69,7 @@ LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering& lowering)
       calls_(graph::counter("xla::" + op_.operator_name().name.substr(sizeof("aten::") - 1))) {}
 
 void LoweredOp::record(torch::jit::Stack& stack) {
+  graph::Runtime::get();  // A forked child must raise before a probe hangs it in OpenMP.
   const size_t first = stack.size() - roles_.size();
   for (size_t i = 0; i < roles_.size(); ++i) {
     if (roles_[i] == Role::kIndices) upload_host_indices(stack[first + i]);
@@ -84,8 +87,8 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, lowering_.traits);
   check_overlap(*recipe, arguments);
   if (arguments.generator != nullptr) {
-    const uint64_t key = next_random_key(arguments.generator->toOptional<at::Generator>());
-    arguments.scalars.push_back({.bits = static_cast<int64_t>(key), .moves = true});
+    arguments.scalars.push_back(
+        random_key_scalar(arguments.generator->toOptional<at::Generator>()));
   }
 
   auto& tensors = arguments.tensors;

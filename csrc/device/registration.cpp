@@ -23,6 +23,7 @@ using Overloads = std::multimap<std::string, c10::OperatorHandle>;
 constexpr std::array kDeviceNeutral = {"_reshape_alias",
                                        "as_strided",
                                        "is_set_to",
+                                       "roll",
                                        "native_dropout",
                                        "native_dropout_backward",
                                        "set_.source_Storage",

@@ -26,10 +26,10 @@ void delete_storage(void* context) { delete static_cast<graph::Storage*>(context
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    graph::Runtime::get();
+    graph::Tape& tape = graph::Runtime::get().tape();
     const uintptr_t address = bytes == 0 ? 0 : next_address_.fetch_add((bytes + 127) / 64 * 64);
     return {reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
-            new graph::Storage(static_cast<int64_t>(bytes)), &delete_storage, xla_device()};
+            new graph::Storage(static_cast<int64_t>(bytes), tape), &delete_storage, xla_device()};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
@@ -57,7 +57,7 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> 
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
 };
 
-graph::Storage& storage_in(const c10::DataPtr& pointer) {
+graph::Storage& storage_behind(const c10::DataPtr& pointer) {
   auto* storage = pointer.cast_context<graph::Storage>(&delete_storage);
   TORCH_CHECK(storage != nullptr,
               "this xla storage was made from an address, as by slicing a storage, which the xla "
@@ -112,10 +112,7 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
   return self;
 }
 
-at::Tensor& set_empty(at::Tensor& self) {
-  return set_storage(self, new_tensor(graph::Geometry::contiguous({DType::kU8, {0}})).storage(), 0,
-                     {0}, {});
-}
+at::Tensor& set_empty(at::Tensor& self) { return set_storage(self, new_storage(0), 0, {0}, {}); }
 
 }  // namespace
 
@@ -138,28 +135,42 @@ void append_geometry(Words& key, const at::Tensor& tensor) {
   for (int64_t stride : tensor.strides()) key.push_back(stride);
 }
 
+graph::Storage& storage_in(const c10::Storage& storage) {
+  return storage_behind(storage.data_ptr());
+}
+
 graph::Storage& storage_of(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_xla(), "expected an xla tensor, got one on ", tensor.device());
-  return storage_in(tensor.storage().data_ptr());
+  return storage_in(tensor.storage());
+}
+
+graph::Place place_in(const c10::Storage& storage, int64_t offset, const graph::Geometry& view) {
+  graph::Storage& contents = storage_in(storage);
+  const int64_t end = offset * size_of(view.dtype) + view.extent;
+  TORCH_CHECK(end <= contents.bytes(), "an xla tensor of sizes ", c10::IntArrayRef(view.sizes),
+              " needs ", end, " bytes of storage, but its storage has ", contents.bytes());
+  return {&contents, offset};
 }
 
 graph::Place place_of(const at::Tensor& tensor, const graph::Geometry& view) {
-  graph::Storage& storage = storage_of(tensor);
-  const int64_t end = tensor.storage_offset() * size_of(view.dtype) + view.extent;
-  TORCH_CHECK(end <= storage.bytes(), "an xla tensor of sizes ", tensor.sizes(), " needs ", end,
-              " bytes of storage, but its storage has ", storage.bytes());
-  return {&storage, tensor.storage_offset()};
+  return place_in(tensor.storage(), tensor.storage_offset(), view);
 }
 
-at::Tensor new_tensor(const graph::Geometry& geometry) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(
-      c10::StorageImpl::use_byte_size_t(), geometry.extent, &immortal<Allocator>(), true);
+c10::Storage new_storage(int64_t bytes) {
+  return c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                               &immortal<Allocator>(), true);
+}
+
+at::Tensor tensor_over(c10::Storage storage, const graph::Geometry& geometry) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(std::move(storage)), kKeys,
-      c10::scalarTypeToTypeMeta(to_scalar_type(geometry.dtype)));
+      std::move(storage), kKeys, c10::scalarTypeToTypeMeta(to_scalar_type(geometry.dtype)));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(geometry.sizes),
                                                       c10::IntArrayRef(geometry.strides));
   return tensor;
+}
+
+at::Tensor new_tensor(const graph::Geometry& geometry) {
+  return tensor_over(new_storage(geometry.extent), geometry);
 }
 
 void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
@@ -170,7 +181,7 @@ void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArra
   if (needed > storage.nbytes()) {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
     c10::DataPtr larger = immortal<Allocator>().allocate(needed);
-    graph::Runtime::get().tape().share(storage_in(larger), storage_of(tensor));
+    graph::Runtime::get().tape().share(storage_behind(larger), storage_of(tensor));
     storage.set_data_ptr_noswap(std::move(larger));
     storage.set_nbytes(needed);
   }

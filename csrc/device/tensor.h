@@ -18,12 +18,16 @@ c10::ScalarType to_scalar_type(DType dtype);
 
 graph::Geometry geometry_of(const at::Tensor& tensor);
 void append_geometry(Words& key, const at::Tensor& tensor);
+graph::Storage& storage_in(const c10::Storage& storage);
 graph::Storage& storage_of(const at::Tensor& tensor);
-// Checks that `view`, at the tensor's offset, lies within its storage.
+// Both check that `view`, at that offset, lies within the storage.
+graph::Place place_in(const c10::Storage& storage, int64_t offset, const graph::Geometry& view);
 graph::Place place_of(const at::Tensor& tensor, const graph::Geometry& view);
 
-// A tensor that has not been written yet.
+// What is new has not been written yet.
+c10::Storage new_storage(int64_t bytes);
 at::Tensor new_tensor(const graph::Geometry& geometry);
+at::Tensor tensor_over(c10::Storage storage, const graph::Geometry& geometry);
 // Grows the storage if need be, keeping its contents.
 void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

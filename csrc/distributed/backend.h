@@ -18,6 +18,7 @@ class Backend final : public c10d::Backend {
   Backend(const transport::Membership& membership, const transport::Meeting& meeting);
 
   int64_t local_size() const { return communicator_->local_size(); }
+  std::string sharing_failure() const { return communicator_->sharing_failure(); }
 
   // NOLINTBEGIN(readability-identifier-naming): these are PyTorch's names.
   const std::string getBackendName() const override { return "xla"; }

@@ -10,6 +10,7 @@
 #include "device/lowered_op.h"
 #include "device/tensor.h"
 #include "distributed/nodes.h"
+#include "graph/capture.h"
 #include "graph/runtime.h"
 #include "transport/reduction.h"
 
@@ -110,6 +111,7 @@ void abort_all_groups(const std::string& reason) {
 }
 
 void close_group(transport::GroupId group) {
+  graph::invalidate_captures();
   if (interrupted_wait != 0 && interrupted_wait == engine().current_wait()) {
     abort_all_groups("it was interrupted");
   }
@@ -124,10 +126,7 @@ Communicator::Communicator(const transport::Membership& membership,
     : rank_(membership.rank), size_(std::ssize(membership.members)) {
   transport::Connections connections = connect(membership, meeting);
   local_size_ = size_ - std::ssize(connections.relays);
-  if (!connections.sharing_failure.empty()) {
-    TORCH_WARN_ONCE("shared memory is unavailable (", connections.sharing_failure,
-                    "), so ranks on this host talk through Gloo, which is slower");
-  }
+  sharing_failure_ = connections.sharing_failure;
   group_ = engine().add(membership, std::move(connections));
 }
 
@@ -180,6 +179,7 @@ void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
 }
 
 int64_t Communicator::claim(int64_t peer, int64_t tag) {
+  graph::Capture::refuse("receive a message");
   std::scoped_lock lock(mutex_);
   return claimed_[{peer, tag}]++;
 }

@@ -20,6 +20,8 @@ class Communicator {
 
   // How many members, this one included, share this rank's memory.
   int64_t local_size() const { return local_size_; }
+  // Why this rank could not share memory, if it tried and failed.
+  const std::string& sharing_failure() const { return sharing_failure_; }
 
   // The inputs, end to end, are the collective's input array, and the outputs likewise. The dtype
   // is taken from them.
@@ -44,6 +46,7 @@ class Communicator {
   int64_t rank_;
   int64_t size_;
   int64_t local_size_;
+  std::string sharing_failure_;
   transport::GroupId group_;
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;

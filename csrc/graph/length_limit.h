@@ -19,9 +19,10 @@ enum class Length : uint8_t {
 // templates is lowest.
 class LengthLimit {
  public:
-  Length advance(int64_t template_id) {
+  Length advance(int64_t template_id, int64_t ops) {
     recent_ = (recent_ << 4) + scramble(template_id);
-    if (++length_ <= kLong) return Length::kShort;
+    length_ += ops;
+    if (length_ <= kLong) return Length::kShort;
     if (length_ <= kSearchEnd) {
       lowest_ = std::min(lowest_, recent_);
       return Length::kLong;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/process.h"
+#include "graph/capture.h"
 #include "graph/metrics.h"
 #include "pjrt/ffi.h"
 #include "pjrt/host_memory.h"
@@ -57,13 +58,18 @@ Runtime::Runtime(const Plugin& plugin)
   launcher_ = new Launcher(on_idle, immortal<Host>().check_interrupt);
 }
 
+Tape& Runtime::tape() {
+  Capture* capture = Capture::current();
+  return capture != nullptr ? capture->tape() : tape_;
+}
+
 void Runtime::upload(const Place& place, const Geometry& view, const void* data) {
   static Metric& time = metric("TransferToDeviceTime");
   static Metric& bytes = metric("OutboundData");
   const Stopwatch stopwatch;
   const auto value = std::make_shared<Value>(std::make_shared<const Type>(view.stored));
   value->settle(client_.upload(data, view.stored));
-  tape_.write(place, view, value);
+  tape().write(place, view, value);
   time.add(stopwatch.nanoseconds());
   bytes.add(view.stored.bytes());
 }
@@ -88,6 +94,7 @@ uintptr_t Runtime::address_of(Storage& storage) {
 }
 
 Held Runtime::computed(Storage& storage) {
+  Capture::refuse("read a tensor");
   Tape::Contents contents = tape_.contents_of(storage);
   if (contents.pending) submit_tape();
   const Held& value = contents.value;
@@ -102,6 +109,7 @@ Held Runtime::computed(Storage& storage) {
 }
 
 void Runtime::cut() {
+  Capture::refuse("sync");
   submit_tape();
   launcher_->wait_for_all_but(kCutsInFlight);
 }
@@ -119,6 +127,7 @@ void Runtime::raise_unreported() {
 }
 
 void Runtime::run_in_order(std::function<void()> task) {
+  Capture::refuse("wait for other ranks");
   cut_if_effects_pending();
   const auto job = std::make_shared<std::packaged_task<void()>>(std::move(task));
   std::future<void> outcome = job->get_future();

@@ -36,7 +36,8 @@ class Runtime {
   ~Runtime() = delete;
 
   const pjrt::Client& client() const { return client_; }
-  Tape& tape() { return tape_; }
+  // The tape of this thread's capture, if it has one.
+  Tape& tape();
 
   // `data` is in the view's stored order.
   void upload(const Place& place, const Geometry& view, const void* data);

@@ -10,10 +10,10 @@ namespace torch_pjrt::graph {
 class Tape;
 
 // The bytes that a tensor and its views share. A write replaces the value, so every view sees it.
-// Only a tape reads or changes a storage, under its lock.
+// Only its tape reads or changes a storage, under its lock.
 class Storage {
  public:
-  explicit Storage(int64_t bytes) : bytes_(bytes) {}
+  Storage(int64_t bytes, Tape& tape) : bytes_(bytes), tape_(&tape) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -24,12 +24,13 @@ class Storage {
   friend class Tape;
 
   int64_t bytes_;
+  Tape* tape_;
   // Absent until something is written.
   Held value_;
   // Disjoint ranges written since, by first byte. They are joined by a read that spans them, or by
-  // the next cut; until then `joiner_` is the tape that has to remember them.
+  // the next cut.
   std::map<int64_t, Held> pieces_;
-  std::atomic<Tape*> joiner_ = nullptr;
+  std::atomic<bool> has_pieces_ = false;
 };
 
 // Where a tensor starts: its offset counts elements of its own dtype.

@@ -30,16 +30,17 @@ std::pair<Pieces::iterator, Pieces::iterator> overlapping(Pieces& pieces, int64_
 }  // namespace
 
 Storage::~Storage() {
-  Tape* tape = joiner_;
-  if (tape == nullptr || is_forked_child()) return;
-  std::scoped_lock lock(tape->mutex_);
-  tape->drop_pieces(*this);
+  if (!has_pieces_ || is_forked_child()) return;
+  std::scoped_lock lock(tape_->mutex_);
+  tape_->drop_pieces(*this);
 }
 
 Tape::Tape() : number_(next_tape_number()) {}
 
 Length Tape::record(const TemplatePtr& pattern, std::span<const Place> operands,
                     std::span<const Scalar> scalars, std::span<const Place> results) {
+  for (const Place& place : operands) check_own(*place.storage);
+  for (const Place& place : results) check_own(*place.storage);
   std::scoped_lock lock(mutex_);
   sources_.clear();
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -50,15 +51,18 @@ Length Tape::record(const TemplatePtr& pattern, std::span<const Place> operands,
     const ValuePtr result = results_[first + i];  // A copy, since storing may append.
     store(results[i], pattern->results[i], result);
   }
-  return limit_.advance(pattern->id);
+  return limit_.advance(pattern->id, pattern->length);
 }
 
 void Tape::write(const Place& place, const Geometry& view, const ValuePtr& value) {
+  check_own(*place.storage);
   std::scoped_lock lock(mutex_);
   store(place, view, value);
 }
 
 void Tape::share(Storage& to, Storage& from) {
+  check_own(to);
+  check_own(from);
   std::scoped_lock lock(mutex_);
   join(from);
   if (&to == &from || !from.value_) return;
@@ -66,6 +70,7 @@ void Tape::share(Storage& to, Storage& from) {
 }
 
 Tape::Contents Tape::contents_of(Storage& storage) {
+  check_own(storage);
   std::scoped_lock lock(mutex_);
   join(storage);
   return {storage.value_, storage.value_ && is_pending(*storage.value_.get())};
@@ -96,6 +101,12 @@ void Tape::cut(const std::function<void(Cut)>& take) {
 uint64_t Tape::progress_with_effect() {
   std::scoped_lock lock(mutex_);
   return has_effect_ ? recorded_ : 0;
+}
+
+void Tape::check_own(const Storage& storage) const {
+  if (storage.tape_ != this) {
+    throw std::runtime_error("a tensor was used both inside and outside a graph being compiled");
+  }
 }
 
 bool Tape::is_pending(const Value& value) const {
@@ -160,14 +171,14 @@ void Tape::add_piece(Storage& storage, int64_t begin, const ValuePtr& value) {
     storage.pieces_.erase(first, last);
   }
   storage.pieces_.emplace(begin, Held(value));
-  if (storage.joiner_.exchange(this) == nullptr) in_pieces_.push_back(&storage);
+  if (!storage.has_pieces_.exchange(true)) in_pieces_.push_back(&storage);
 }
 
 void Tape::drop_pieces(Storage& storage) {
   if (storage.pieces_.empty()) return;
   storage.pieces_.clear();
   in_pieces_.erase(std::prev(std::find(in_pieces_.rbegin(), in_pieces_.rend(), &storage).base()));
-  storage.joiner_ = nullptr;  // Last: from here on another thread may destroy the storage.
+  storage.has_pieces_ = false;  // Last: from here on another thread may destroy the storage.
 }
 
 void Tape::join(Storage& storage) {

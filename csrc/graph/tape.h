@@ -45,6 +45,7 @@ class Tape {
   };
 
   Ref ref_of(const ValuePtr& value);
+  void check_own(const Storage& storage) const;
   bool is_pending(const Value& value) const;
   Source locate(const Place& place, const Geometry& view);
   void store(const Place& place, const Geometry& view, const ValuePtr& value);

@@ -58,6 +58,8 @@ struct Template {
   // reason when it cannot run.
   std::function<void(const std::string&)> abandon;
 
+  // How many ops it stands for.
+  int64_t length = 1;
   int64_t id = next_id();
 
  private:

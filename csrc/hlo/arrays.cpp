@@ -60,6 +60,11 @@ std::string layout_of(ConvolutionAxes axes, int64_t rank, const char* batch, con
   return '[' + labels + ']';
 }
 
+DType unsigned_of_size(int64_t bytes) {
+  if (bytes <= 2) return bytes == 1 ? DType::kU8 : DType::kU16;
+  return bytes == 4 ? DType::kU32 : DType::kU64;
+}
+
 std::string row_major_layout(const Type& type) {
   Dims minor_to_major = range(0, type.rank());
   std::ranges::reverse(minor_to_major);
@@ -183,12 +188,24 @@ Op dynamic_update_slice(Op x, Op update, const Ops& starts) {
   return x.builder().emit("stablehlo.dynamic_update_slice", operands, x.type());
 }
 
+// XLA miscompiles a chain of bitcasts that change the width, so that part is done by shifting.
 Op bitcast(Op x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  Dims dims = x.dims();
-  if (size_of(dtype) < size_of(x.dtype())) dims.push_back(size_of(x.dtype()) / size_of(dtype));
-  if (size_of(dtype) > size_of(x.dtype())) dims.pop_back();
-  return x.builder().emit("stablehlo.bitcast_convert", {x}, {dtype, dims});
+  const int64_t from = size_of(x.dtype());
+  const int64_t to = size_of(dtype);
+  if (from == to) return x.builder().emit("stablehlo.bitcast_convert", {x}, {dtype, x.dims()});
+  x = bitcast(x, unsigned_of_size(from));
+  const DType wide = unsigned_of_size(std::max(from, to));
+  const int64_t parts = std::max(from, to) / std::min(from, to);
+  const Op shifts =
+      iota(x.builder(), {wide, {parts}}, 0) * x.builder().integer(8 * std::min(from, to), wide);
+  if (from > to) {
+    const Op lowered = binary("stablehlo.shift_right_logical", keep_axes(x, {x.rank()}), shifts);
+    return bitcast(convert(lowered, unsigned_of_size(to)), dtype);
+  }
+  const Op raised = binary("stablehlo.shift_left", convert(x, wide), shifts);
+  return bitcast(reduce(raised, x.builder().integer(0, wide), {x.rank() - 1}, std::bit_or<>()),
+                 dtype);
 }
 
 Op gather(Op x, Op indices) {

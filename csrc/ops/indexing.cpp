@@ -12,6 +12,10 @@ Op overwrite(Op /*old*/, Op fresh) { return fresh; }
 // The order of axes that brings `axes` to the front.
 Dims fronting(const Dims& axes, int64_t rank) { return joined(axes, other_axes(rank, axes)); }
 
+Op from_either_end(Op indices, int64_t size) {
+  return select(indices < 0, indices + indices.builder().integer(size), indices);
+}
+
 Op rows_at(Call& call, Op x, Op indices) {
   return gather(x, coordinates({call.checked_indices(indices, x.dim(0))}));
 }
@@ -43,8 +47,13 @@ Op index_select(Call& call) {
 Op index_write(Call& call, const hlo::Combine& combine) {
   const Op x = at_least_1d(call.tensor("self"));
   const Dims order = fronting({call.axis("dim", x.rank())}, x.rank());
-  const Op indices = call.checked_indices(flatten(call.tensor("index")), x.dim(order[0]));
-  const Op updates = transpose(scaled(call, "alpha", at_least_1d(call.tensor("source"))), order);
+  Op indices = flatten(call.tensor("index", DType::kI64));
+  if (call.has("value")) indices = from_either_end(indices, x.dim(order[0]));
+  indices = call.checked_indices(indices, x.dim(order[0]));
+  Dims dims = x.dims();
+  dims[order[0]] = indices.numel();
+  const Op source = scaled(call, "alpha", call.tensor(3, x.dtype()));
+  const Op updates = transpose(broadcast_to(source, dims), order);
   return transpose(scatter(transpose(x, order), coordinates({indices}), updates, combine),
                    inverse_permutation(order));
 }
@@ -82,9 +91,8 @@ struct AdvancedIndex {
       const std::optional<Operand>& operand = list[axis];
       if (!operand) continue;
       const Op given = convert(call.tensor(*operand), DType::kI64);
-      const Op wrapped = select(given < 0, given + call.builder().integer(x.dim(axis)), given);
       axes.push_back(axis);
-      indices.push_back(call.checked_indices(wrapped, x.dim(axis)));
+      indices.push_back(call.checked_indices(from_either_end(given, x.dim(axis)), x.dim(axis)));
       dims = hlo::broadcast_dims(dims, given.dims());
     }
     for (Op& index : indices) index = broadcast_to(index, dims);
@@ -149,7 +157,9 @@ void add_indexing(Table& table) {
   table.add("embedding_dense_backward", embedding_backward);
   table.add("index_select", index_select, complex);
   table.add("index_add", [](Call& call) { return index_write(call, std::plus<>()); }, complex);
-  table.add("index_copy", [](Call& call) { return index_write(call, overwrite); }, complex);
+  table.add(
+      "index_copy index_fill.int_Scalar index_fill.int_Tensor",
+      [](Call& call) { return index_write(call, overwrite); }, complex);
   table.add("gather", gather_along, complex);
   table.add(
       "scatter.src scatter.value", [](Call& call) { return scatter_along(call, overwrite); },

@@ -137,6 +137,8 @@ void add_unary(Table& table) {
   table.add("abs", unary_op(hlo::abs), complex);
   table.add("sign sgn", unary_op(sign));
   table.add("isnan", unary_op(hlo::is_nan), complex);
+  table.add("isposinf", float_op([](Op x) { return eq(x, HUGE_VAL); }));
+  table.add("isneginf", float_op([](Op x) { return eq(x, -HUGE_VAL); }));
   table.add("bitwise_not", unary_op(std::bit_not<>()));
   table.add("logical_not", [](Call& call) { return ~call.tensor(0, DType::kBool); }, complex);
   table.add("floor", rounding_op("stablehlo.floor"));

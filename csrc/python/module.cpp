@@ -3,9 +3,11 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "base/process.h"
+#include "device/compiled_graph.h"
 #include "device/generator.h"
 #include "device/tensor.h"
 #include "distributed/backend.h"
@@ -85,6 +87,56 @@ void bind_metrics(py::module_& module) {
   });
 }
 
+using Values = device::CompiledGraph::Values;
+
+// Nothing if one of them is not a tensor, an integer, a bool or None.
+std::optional<Values> values_of(const py::handle& sequence) {
+  if (!PyList_Check(sequence.ptr()) && !PyTuple_Check(sequence.ptr())) return std::nullopt;
+  Values values;
+  for (const py::handle item : sequence) {
+    if (THPVariable_Check(item.ptr())) {
+      values.emplace_back(THPVariable_Unpack(item.ptr()));
+    } else if (PyBool_Check(item.ptr())) {
+      values.emplace_back(item.ptr() == Py_True);
+    } else if (PyLong_CheckExact(item.ptr())) {
+      values.emplace_back(item.cast<int64_t>());
+    } else if (item.is_none()) {
+      values.emplace_back();
+    } else {
+      return std::nullopt;
+    }
+  }
+  return values;
+}
+
+py::list list_of(const Values& values) {
+  py::list list;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) list.append(value.toTensor());
+    if (value.isBool()) list.append(value.toBool());
+    if (value.isInt()) list.append(value.toInt());
+    if (value.isNone()) list.append(py::none());
+  }
+  return list;
+}
+
+// Keeps the GIL, even if it has to wait for a cut, since the launcher never needs it.
+py::object call_graph(device::CompiledGraph& graph, const py::list& arguments,
+                      const py::function& trace) {
+  std::optional<Values> values = values_of(arguments);
+  if (values) {
+    values = graph.call(
+        *values, [&](const Values& stand_ins) { return values_of(trace(list_of(stand_ins))); });
+  }
+  return values ? py::object(list_of(*values)) : py::none();
+}
+
+void bind_compiler(py::module_& module) {
+  py::class_<device::CompiledGraph>(module, "CompiledGraph")
+      .def(py::init<size_t, bool>())
+      .def("__call__", call_graph);
+}
+
 void bind_distributed(py::module_& module) {
   using distributed::Backend;
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
@@ -96,7 +148,8 @@ void bind_distributed(py::module_& module) {
             transport::Membership{name, rank, members, timeout},
             distributed::meeting_at(store, make_gloo, check_interrupt));
       }))
-      .def_property_readonly("local_size", &Backend::local_size);
+      .def_property_readonly("local_size", &Backend::local_size)
+      .def_property_readonly("sharing_failure", &Backend::sharing_failure);
   module.def("close_all_groups", distributed::close_all_groups, WithoutGil());
 }
 
@@ -114,6 +167,7 @@ PYBIND11_MODULE(_C, module) {
   });
   bind_runtime(module);
   bind_metrics(module);
+  bind_compiler(module);
   bind_distributed(module);
 }
 

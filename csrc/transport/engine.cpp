@@ -153,6 +153,9 @@ void Engine::set_timeout(GroupId id, std::chrono::milliseconds timeout) {
 int64_t Engine::start(GroupId id, const Collective& collective, const void* input, void* output) {
   const Lock lock(mutex_);
   Group& group = *find(id);
+  for (const auto& link : group.links) {
+    if (const auto reason = link ? link->peer_abort() : std::nullopt) group.fail(*reason);
+  }
   group.check();
   group.operations.emplace_back(collective, group.rank, group.members, ++group.started,
                                 static_cast<const std::byte*>(input),

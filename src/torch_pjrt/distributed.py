@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlparse
@@ -38,7 +39,18 @@ def _create(
 
     backend = _C.Backend(store, name, rank, members, timeout, make_gloo)
     ranks.note_neighbours(backend.local_size)
+    if backend.sharing_failure:
+        _warn_once(backend.sharing_failure)
     return backend
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    warnings.warn(
+        f"shared memory is unavailable ({cause}), so ranks on this host talk through Gloo, "
+        "which is slower",
+        stacklevel=1,
+    )
 
 
 def _create_for_c10d(group: c10d._DistributedBackendOptions, _options: object) -> _C.Backend:

@@ -4,16 +4,23 @@ None affects another device. tests/test_patches.py fails for each once PyTorch n
 """
 
 import importlib
+import sys
+from types import ModuleType
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from torch_pjrt import device_module
+from torch_pjrt._import_hook import after_import
 
 
 def apply() -> None:
     _let_manual_seed_reach_the_device()
     _default_to_foreach()
     _refuse_byteswap()
+    after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
+    after_import("torch.distributed._functional_collectives", _let_dynamo_trace_broadcast)
 
 
 def _let_manual_seed_reach_the_device() -> None:
@@ -47,3 +54,37 @@ def _refuse_byteswap() -> None:
         swap(storage, size)
 
     torch.UntypedStorage._byteswap = byteswap  # type: ignore[assignment, method-assign]
+
+
+def _take_over_openxla(_stock_backend: ModuleType) -> None:
+    """PyTorch's own backend of that name deletes unused collectives, and hides writes to inputs."""
+
+    def openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Any:
+        from torch_pjrt import compiler  # Dynamo is still being imported.
+
+        return compiler.openxla(module, example_inputs)
+
+    registry = sys.modules["torch._dynamo.backends.registry"]
+    registry._COMPILER_FNS.update(openxla=openxla, openxla_eval=openxla)
+
+
+def _let_dynamo_trace_broadcast(functional: ModuleType) -> None:
+    def _remapped_broadcast(
+        tensor: torch.Tensor,
+        src: int | None = None,
+        group: dist.ProcessGroup | None = None,
+        async_op: bool = False,
+        group_src: int | None = None,
+    ) -> None:
+        if not tensor.is_xla:
+            torch._dynamo.graph_break(msg="dist.broadcast is traced on the xla device only")
+            torch._dynamo.disable(dist.broadcast)(tensor, src, group, async_op, group_src)
+            return
+        group = group or dist.group.WORLD
+        if group_src is None:
+            group_src = dist.get_process_group_ranks(group).index(src)  # type: ignore[arg-type]
+        received = functional.broadcast(tensor.detach(), group_src, group)
+        tensor.detach().copy_(functional.wait_tensor(received))
+
+    functional.traceable_collective_remaps.setdefault(dist.broadcast, _remapped_broadcast)
+    vars(functional).setdefault(_remapped_broadcast.__name__, _remapped_broadcast)
