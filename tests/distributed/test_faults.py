@@ -1,0 +1,145 @@
+"""Each fault ends in a Python exception that names its cause."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import same
+from support.ranks import on_ranks, run_ranks
+from support.values import blank, mine
+
+import torch_pjrt
+
+
+def reduce_and_read(group=None):
+    x = mine()
+    dist.all_reduce(x, group=group)
+    return x.cpu()
+
+
+def lose_rank_one():
+    kept = mine() + 1
+    reduce_and_read()
+    if dist.get_rank() == 1:
+        if os.fork() == 0:  # Like a DataLoader's worker, it keeps its parent's sockets open.
+            time.sleep(6)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match=r"rank 1 died .* all_reduce #2"):
+        reduce_and_read()
+    assert time.monotonic() - start < 5
+    with pytest.raises(RuntimeError, match="rank 1 died"):
+        dist.barrier()
+    same(kept * 2, (mine() + 1) * 2)
+
+
+def test_a_killed_peer_is_noticed_and_leaves_no_file():
+    before = set(Path("/dev/shm").iterdir())
+    run_ranks(3, lose_rank_one, may_die=[1])
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+@on_ranks(4)
+def test_a_stalled_peer_is_named_at_the_timeout():
+    group = dist.new_group([0, 2, 3], timeout=timedelta(seconds=4))
+    if dist.get_rank() != 1:
+        dist.barrier(group)
+    if dist.get_rank() in (0, 2):
+        message = (
+            rf"group '{group.group_name}': all_reduce #2 timed out .* ranks \[3\] have not arrived"
+        )
+        with pytest.raises(RuntimeError, match=message):
+            reduce_and_read(group)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_message_that_never_comes_times_out():
+    group, x = dist.new_group(timeout=timedelta(seconds=2)), blank(2)
+    if dist.get_rank() == 0:
+        dist.recv(x, 1, group, tag=5)
+        with pytest.raises(RuntimeError, match=r"recv #1 with tag 5 timed out .* ranks \[1\]"):
+            x.cpu()
+    dist.barrier()
+
+
+@on_ranks(2, backend=None)
+def test_a_rank_that_never_joins_is_named():
+    if os.environ["RANK"] == "0":
+        with pytest.raises(RuntimeError, match=r"could not be formed .* ranks \[1\]"):
+            dist.init_process_group("xla", init_method="xla://", timeout=timedelta(seconds=1))
+
+
+DISAGREEMENTS = {
+    "op": (
+        lambda odd: dist.all_reduce(mine(), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
+        "MAX",
+        "SUM",
+    ),
+    "dtype": (
+        lambda odd: dist.all_reduce(mine().double() if odd else mine()),
+        "float64",
+        "float32",
+    ),
+    "size": (lambda odd: dist.all_reduce(mine(0 if odd else 6)), "of 0 ", "of 6 "),
+    "root": (lambda odd: dist.broadcast(mine(), 2 if odd else 0), "root 2", "root 0"),
+    "call": (
+        lambda odd: dist.barrier() if odd else dist.all_reduce(mine()),
+        "barrier",
+        "all_reduce",
+    ),
+}
+
+
+@pytest.mark.parametrize("what", DISAGREEMENTS)
+@on_ranks(3)
+def test_ranks_that_disagree_all_see_both_sides(what):
+    call, *sides = DISAGREEMENTS[what]
+    with pytest.raises(RuntimeError, match="ranks disagree") as caught:  # noqa: PT012
+        call(dist.get_rank() == 2)
+        torch_pjrt.sync(wait=True)
+    assert all(side in str(caught.value) for side in sides)
+
+
+@on_ranks(2)
+def test_a_message_of_another_size_is_refused():
+    if dist.get_rank() == 0:
+        dist.send(mine(5), 1)
+    else:
+        dist.recv(blank(4), 0)
+    with pytest.raises(RuntimeError, match=r"rank 0 sent 5 float32 .* rank 1 expected 4"):
+        reduce_and_read()
+
+
+@on_ranks(2)
+def test_ctrl_c_interrupts_a_wait_and_the_group_can_be_destroyed():
+    host = dist.new_group(backend="gloo")
+    reduce_and_read()
+    if dist.get_rank() == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            reduce_and_read()
+        dist.group.WORLD.shutdown()
+    dist.barrier(host)
+    with pytest.raises(RuntimeError, match="aborted by rank 0: it was interrupted"):
+        torch_pjrt.wait() if dist.get_rank() == 0 else reduce_and_read()
+
+
+def break_the_compiler_of_rank_one(rank):
+    if rank == 1:
+        os.environ["TORCH_PJRT_COMPILE_OPTIONS"] = "no_such_option=1"
+
+
+@on_ranks(2, prepare=break_the_compiler_of_rank_one)
+def test_a_collective_that_cannot_run_aborts_its_group_on_every_rank():
+    with pytest.raises(RuntimeError, match="failed to compile"):
+        reduce_and_read()
+    assert torch.ones(1).to("xla").item() == 1

@@ -1,0 +1,91 @@
+"""Helpers that every test may use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_pjrt
+from torch_pjrt import metrics
+from torch_xla._XLAC import _unsafe_buffer_pointer as address
+
+__all__ = ["address"]
+
+ROOT = Path(__file__).parents[2]
+
+
+def settle():
+    torch_pjrt.sync(wait=True)
+    metrics.clear_counters()
+    metrics.clear_metrics()
+
+
+def samples(name):
+    metric = metrics.metrics().get(name)
+    return metric.samples if metric else 0
+
+
+def executions():
+    return samples("ExecuteTime")
+
+
+def compilations():
+    return samples("CompileTime")
+
+
+def counter(name):
+    return metrics.counters().get(name, 0)
+
+
+def fallbacks():
+    return [name for name in metrics.counters() if name.startswith("aten::")]
+
+
+def on_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+def same(actual, expected, **tolerances):
+    torch.testing.assert_close(on_cpu(actual), on_cpu(expected), equal_nan=True, **tolerances)
+
+
+def bits(tensor):
+    return (
+        tensor.detach()
+        .cpu()
+        .clone(memory_format=torch.contiguous_format)
+        .view(-1)
+        .view(torch.uint8)
+    )
+
+
+def run_command(command, environment=None, timeout=200, check=True):
+    """A timeout terminates rather than kills, so that torchrun ends its ranks too."""
+    with subprocess.Popen(
+        [str(word) for word in command],
+        env=os.environ | (environment or {}),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            raise
+    assert not check or process.returncode == 0, f"exit {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def run_python(code, check=True, **environment):
+    return run_command([sys.executable, "-c", textwrap.dedent(code)], environment, check=check)
+
+
+def torchrun(ranks, *arguments, **options):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run_command([*launcher, *rendezvous, *arguments], **options)

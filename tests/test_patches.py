@@ -1,0 +1,40 @@
+"""Each patch works, and is still needed: without it, stock PyTorch gets the device wrong."""
+
+import pytest
+import torch
+from support import run_python
+from torch.optim.optimizer import _default_to_fused_or_foreach
+
+
+def test_foreach_is_the_default_on_the_device_alone():
+    assert _default_to_fused_or_foreach([torch.ones(1, device="xla")], False) == (False, True)
+    assert _default_to_fused_or_foreach([torch.ones(1)], False) == (False, False)
+
+
+def test_byteswap_is_refused_on_the_device_alone():
+    with pytest.raises(RuntimeError, match="byteswap"):
+        torch.ones(1, device="xla").untyped_storage().byteswap(torch.float32)
+    x = torch.tensor([1], dtype=torch.int16)
+    x.untyped_storage().byteswap(torch.int16)
+    assert x.item() == 256
+
+
+def test_the_patches_are_still_needed():
+    done = run_python(
+        """
+        import sys, types, torch
+        sys.modules["torch_pjrt.patches"] = types.SimpleNamespace(apply=lambda: None)
+        import torch_pjrt
+        torch.manual_seed(123)
+        assert torch.xla.initial_seed() != 123
+        assert "xla" not in torch.utils._foreach_utils._get_foreach_kernels_supported_devices()
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        print("only byteswap is left", flush=True)
+        torch.ones(1, device="xla").untyped_storage().byteswap(torch.float32)
+        """,
+        check=False,
+        TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+    )
+    assert done.stdout == "only byteswap is left\n", done.stderr
+    assert done.returncode < 0
