@@ -29,7 +29,7 @@ CALLS: dict[str, Call] = {
 def seconds(call: Call, whole: torch.Tensor, part: torch.Tensor) -> float:
     start = time.perf_counter()
     call(whole, part)
-    if whole.is_xla:
+    if whole.device.type == "xla":
         torch_pjrt.sync(wait=True)
     return time.perf_counter() - start
 

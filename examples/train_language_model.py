@@ -67,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a small byte-level language model.")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's documentation")
     parser.add_argument("--device", choices=("xla", "cpu"), default="xla")
-    parser.add_argument("--steps", type=positive, default=600)
+    parser.add_argument("--steps", type=positive, default=900)
     parser.add_argument("--batch", type=positive, default=8, help="sequences in a micro-batch")
     parser.add_argument("--accumulate", type=positive, default=2, help="micro-batches in a step")
     parser.add_argument("--learning-rate", type=float, default=4e-3)
@@ -161,6 +161,12 @@ def generate(model: nn.Module, prompt: torch.Tensor, count: int, device: str) ->
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 
+def prose_from(data: torch.Tensor) -> torch.Tensor:
+    """The window with the most lower-case letters, since a table would make a dull prompt."""
+    windows = data.unfold(0, CONTEXT, CONTEXT)
+    return windows[((windows >= ord("a")) & (windows <= ord("z"))).sum(1).argmax()]
+
+
 def report_on_xla() -> None:
     from torch_pjrt import metrics
 
@@ -182,7 +188,7 @@ def main() -> None:
     loss = held_out_loss(model, held_out_data, options.device)
     if dist.get_rank() == 0:
         print(f"held-out loss: {loss:.4f} nats a byte")
-        text = generate(model, held_out_data[:CONTEXT], 300, options.device)
+        text = generate(model, prose_from(held_out_data), 300, options.device)
         print(f"generated text:\n\n{text}\n")
         print(f"tokens a second: {speed:,.0f} on {dist.get_world_size()} x {options.device}")
         if options.device == "xla":

@@ -28,6 +28,11 @@ def test_the_patches_are_still_needed():
         torch.manual_seed(123)
         assert torch.xla.initial_seed() != 123
         assert "xla" not in torch.utils._foreach_utils._get_foreach_kernels_supported_devices()
+        import torch.distributed as dist, torch.distributed._functional_collectives as functional
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.group.WORLD.name() == "undefined"
+        assert dist.broadcast not in functional.traceable_collective_remaps
+        assert torch._dynamo.lookup_backend("openxla").__module__.startswith("torch._dynamo")
         import resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         print("only byteswap is left", flush=True)
@@ -35,6 +40,7 @@ def test_the_patches_are_still_needed():
         """,
         check=False,
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+        GLOO_SOCKET_IFNAME="lo",
     )
     assert done.stdout == "only byteswap is left\n", done.stderr
     assert done.returncode < 0

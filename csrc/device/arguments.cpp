@@ -4,9 +4,9 @@
 #include <c10/core/DefaultDtype.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
-#include <set>
 
 #include "device/on_host.h"
 #include "device/tensor.h"
@@ -28,9 +28,8 @@ at::Scalar value_of(const at::Tensor& host) {
 class Describer {
  public:
   ops::Argument describe(const c10::Argument& argument, Role role, const c10::IValue& value) {
-    static const std::set<std::string> kPromotedScalars = {"self", "other", "exponent", "min",
-                                                           "max"};
-    if (value.isScalar() && kPromotedScalars.contains(argument.name())) {
+    static constexpr std::array kPromotedScalars = {"self", "other", "exponent", "min", "max"};
+    if (value.isScalar() && std::ranges::count(kPromotedScalars, argument.name()) != 0) {
       promoted_.push_back(value);
     }
     ops::Argument out{.name = argument.name()};

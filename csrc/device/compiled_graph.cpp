@@ -275,30 +275,31 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
 
 std::optional<CompiledGraph::Values> CompiledGraph::call(const Values& arguments,
                                                          const Trace& trace) {
-  std::optional<Layout> layout;
-  std::shared_ptr<const Plan> plan;
-  // Tracing may reveal a write, and with it that some arguments need to share a window.
-  for (bool settled = false; !settled;) {
-    layout = graph::Capture::current() == nullptr ? lay_out(arguments) : std::nullopt;
-    if (!layout) return std::nullopt;
-    settled = true;
-    plan = plans_.find_or_make(layout->signature, [&] {
-      settled = false;
-      return make_plan(arguments, *layout, trace);
-    });
-    if (!plan) return std::nullopt;
-  }
+  std::optional<Layout> layout = lay_out(arguments);
+  if (!layout || graph::Capture::current() != nullptr) return std::nullopt;
+  bool traced = false;
+  const std::shared_ptr<const Plan> plan = plans_.find_or_make(layout->signature, [&] {
+    traced = true;
+    return make_plan(arguments, *layout, trace);
+  });
+  if (!plan) return std::nullopt;
+  // Tracing may have revealed a write, and with it that some arguments need to share a window.
+  if (traced) return call(arguments, trace);
+  return append(*plan, *layout, arguments);
+}
 
+CompiledGraph::Values CompiledGraph::append(const Plan& plan, Layout& layout,
+                                            const Values& arguments) {
   // For each storage, a tensor whose version counter its other tensors share.
   std::vector<at::Tensor> bases;
   std::vector<c10::Storage> storages;
   std::vector<int64_t> origins;
-  for (size_t i = 0; i < layout->windows.size(); ++i) {
-    bases.push_back(arguments[layout->windows[i].argument].toTensor());
+  for (size_t i = 0; i < layout.windows.size(); ++i) {
+    bases.push_back(arguments[layout.windows[i].argument].toTensor());
     storages.push_back(bases.back().storage());
-    origins.push_back(layout->origin_bytes(i, arguments));
+    origins.push_back(layout.origin_bytes(i, arguments));
   }
-  for (int64_t bytes : plan->new_storage_bytes) storages.push_back(new_storage(bytes));
+  for (int64_t bytes : plan.new_storage_bytes) storages.push_back(new_storage(bytes));
   bases.resize(storages.size());
   origins.resize(storages.size());
 
@@ -311,21 +312,21 @@ std::optional<CompiledGraph::Values> CompiledGraph::call(const Values& arguments
     }
     return places;
   };
-  std::vector<graph::Place> operands = places_of(plan->reads, plan->pattern->operands);
-  for (graph::Storage& constant : plan->constants) operands.push_back({&constant, 0});
-  for (int64_t i = 0; i < plan->random_keys; ++i) {
-    layout->scalars.push_back(random_key_scalar(std::nullopt));
+  std::vector<graph::Place> operands = places_of(plan.reads, plan.pattern->operands);
+  for (graph::Storage& constant : plan.constants) operands.push_back({&constant, 0});
+  for (int64_t i = 0; i < plan.random_keys; ++i) {
+    layout.scalars.push_back(random_key_scalar(std::nullopt));
   }
-  record_node(plan->pattern, operands, layout->scalars,
-              places_of(plan->writes, plan->pattern->results));
-  for (size_t i : plan->written_arguments) {
+  record_node(plan.pattern, operands, layout.scalars,
+              places_of(plan.writes, plan.pattern->results));
+  for (size_t i : plan.written_arguments) {
     const at::Tensor& tensor = arguments[i].toTensor();
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
 
   Values outputs;
-  outputs.reserve(plan->outputs.size());
-  for (const auto& output : plan->outputs) {
+  outputs.reserve(plan.outputs.size());
+  for (const auto& output : plan.outputs) {
     if (const auto* view = std::get_if<Plan::View>(&output)) {
       at::Tensor tensor = view->shape.over(storages[view->storage], origins[view->storage]);
       at::Tensor& base = bases[view->storage];

@@ -33,6 +33,7 @@ class CompiledGraph {
   std::optional<Layout> lay_out(const Values& arguments) const;
   std::shared_ptr<const Plan> make_plan(const Values& arguments, const Layout& layout,
                                         const Trace& trace);
+  static Values append(const Plan& plan, Layout& layout, const Values& arguments);
 
   bool addresses_storages_;
   // The arguments that the function has been seen to write. Only their aliases matter.

@@ -17,14 +17,6 @@ void copy_lazy_flags(const at::Tensor& to, const at::Tensor& from) {
 
 }  // namespace
 
-void with_torch_errors(c10::function_ref<void()> wait) {
-  try {
-    wait();
-  } catch (const graph::IndexError& error) {
-    TORCH_CHECK_INDEX(false, error.what());
-  }
-}
-
 at::Tensor to_host(const at::Tensor& tensor) {
   const graph::Geometry view = geometry_of(tensor);
   at::Tensor host = at::detail::empty_strided_cpu(view.sizes, view.strides, tensor.scalar_type());
@@ -32,9 +24,11 @@ at::Tensor to_host(const at::Tensor& tensor) {
   if (view.extent == 0) return host;
   const graph::Place place = place_of(tensor, view);
   const std::span bytes(static_cast<std::byte*>(host.data_ptr()), view.extent);
-  with_torch_errors([&] {
+  try {
     graph::Runtime::get().download(*place.storage, place.offset * size_of(view.dtype), bytes);
-  });
+  } catch (const graph::IndexError& error) {
+    TORCH_CHECK_INDEX(false, error.what());
+  }
   return host;
 }
 

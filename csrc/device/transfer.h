@@ -13,7 +13,4 @@ at::Tensor to_device(const at::Tensor& host);
 // As `to.copy_(host)`.
 void write_from_host(const at::Tensor& to, const at::Tensor& host);
 
-// Calls `wait`, and rethrows its errors as the types that PyTorch turns into Python's.
-void with_torch_errors(c10::function_ref<void()> wait);
-
 }  // namespace torch_pjrt::device

@@ -11,6 +11,13 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick(100);
 
+// A small program is done sooner than a sleeping thread wakes, so both sides first yield a while.
+template <typename Condition>
+void spin_until(const Condition& done) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
 }  // namespace
 
 Launcher::Launcher(Task on_idle, Task on_waiting)
@@ -37,6 +44,7 @@ void Launcher::wait_for_all_but(uint64_t count) {
 }
 
 void Launcher::wait_until(const std::function<bool()>& done) {
+  spin_until(done);
   while (!done()) {
     std::unique_lock lock(mutex_);
     if (has_progress_.wait_for(lock, kTick, done)) return;
@@ -63,6 +71,7 @@ void Launcher::serve() {
     ++completed_;
     lock.unlock();
     has_progress_.notify_all();
+    spin_until([&] { return submitted_ > completed_; });
   }
 }
 

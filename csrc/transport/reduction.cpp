@@ -22,9 +22,18 @@ struct BFloat16 {
 
 using Sources = std::span<const std::byte* const>;
 
+// The baseline's 128-bit vectors cannot keep up with memory. Only GCC can clone a template, and
+// its choice of clone runs before a sanitizer is ready.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define WIDEST_VECTORS [[gnu::target_clones("avx2", "default")]]
+#else
+#define WIDEST_VECTORS
+#endif
+
 // Works a block at a time, in an accumulator that stays in the nearest cache.
 template <typename Stored, typename Math, typename Combine, typename Finish = std::identity>
-void fold(Sources sources, std::span<std::byte> out, Combine combine, Finish finish = {}) {
+WIDEST_VECTORS void fold(Sources sources, std::span<std::byte> out, Combine combine,
+                         Finish finish = {}) {
   constexpr size_t kBlock = 512;
   const size_t count = out.size() / sizeof(Stored);
   const auto source = [&](size_t rank) { return reinterpret_cast<const Stored*>(sources[rank]); };
@@ -79,10 +88,10 @@ void reduce_as(Reduction reduction, Sources sources, std::span<std::byte> out) {
     // NOLINTBEGIN(misc-redundant-expression): NaN wins, as in torch.minimum.
     if (reduction == Reduction::kMin) {
       return fold<Stored, Math>(sources, out,
-                                [](Math a, Math b) { return (a < b) | (a != a) ? a : b; });
+                                [](Math a, Math b) { return ((a < b) | (a != a)) ? a : b; });
     }
     return fold<Stored, Math>(sources, out,
-                              [](Math a, Math b) { return (a > b) | (a != a) ? a : b; });
+                              [](Math a, Math b) { return ((a > b) | (a != a)) ? a : b; });
     // NOLINTEND(misc-redundant-expression)
   }
 }

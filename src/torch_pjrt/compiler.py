@@ -102,7 +102,7 @@ def _can_capture(module: GraphModule) -> bool:
             return False
         if node.op == "placeholder":
             continue
-        if all(tensor.is_xla for tensor in _tensors_of(node)):
+        if all(tensor.device.type == "xla" for tensor in _tensors_of(node)):
             continue
         if not constants.issuperset(node.all_input_nodes) or _is_random(node):
             return False

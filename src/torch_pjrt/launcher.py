@@ -41,7 +41,7 @@ def launch(
             "MASTER_PORT": settings.text("MASTER_PORT") or str(_free_port()),
             distributed.STORE_VARIABLE: str(Path(folder, "store")),
         }
-        torch.multiprocessing.start_processes(  # type: ignore[attr-defined]
+        torch.multiprocessing.start_processes(
             _run_rank, (job, function, args), nprocs=processes, start_method=start_method
         )
 

@@ -3,6 +3,7 @@
 None affects another device. tests/test_patches.py fails for each once PyTorch no longer needs it.
 """
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -19,6 +20,7 @@ def apply() -> None:
     _let_manual_seed_reach_the_device()
     _default_to_foreach()
     _refuse_byteswap()
+    _keep_a_default_backend()
     after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
     after_import("torch.distributed._functional_collectives", _let_dynamo_trace_broadcast)
 
@@ -56,6 +58,22 @@ def _refuse_byteswap() -> None:
     torch.UntypedStorage._byteswap = byteswap  # type: ignore[assignment, method-assign]
 
 
+def _keep_a_default_backend() -> None:
+    """Once any backend is registered, a group of "cpu:gloo,..." is left without its default."""
+    make_group = dist.distributed_c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_group_with_default(*args: Any, **kwargs: Any) -> Any:
+        group, store = make_group(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup) and group.name() == "undefined":
+            names = {group._get_backend(device).name() for device in group._device_types}
+            kinds = group.BackendType
+            group._set_default_backend(kinds.GLOO if "gloo" in names else kinds.CUSTOM)
+        return group, store
+
+    dist.distributed_c10d._new_process_group_helper = make_group_with_default
+
+
 def _take_over_openxla(_stock_backend: ModuleType) -> None:
     """PyTorch's own backend of that name deletes unused collectives, and hides writes to inputs."""
 
@@ -76,7 +94,7 @@ def _let_dynamo_trace_broadcast(functional: ModuleType) -> None:
         async_op: bool = False,
         group_src: int | None = None,
     ) -> None:
-        if not tensor.is_xla:
+        if tensor.device.type != "xla":
             torch._dynamo.graph_break(msg="dist.broadcast is traced on the xla device only")
             torch._dynamo.disable(dist.broadcast)(tensor, src, group, async_op, group_src)
             return

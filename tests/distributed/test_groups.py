@@ -27,6 +27,7 @@ def test_gloo_may_serve_the_cpu():
     check_all_reduce(device="cpu")
     check_all_reduce()
     dist.barrier()
+    assert dist.group.WORLD.name() == "gloo"
     assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
 
 
@@ -132,3 +133,12 @@ def test_torchrun_restarts(tmp_path, method):
         torchrun(2, "--max-restarts=1", tmp_path / "job.py", method).stdout
         == "attempt 1 [4.0, 4.0]\n"
     )
+
+
+@on_ranks(2, backend="gloo")
+def test_a_compiled_broadcast_of_cpu_tensors_still_works():
+    def spread(x):
+        dist.broadcast(x, 1)
+        return x + 1
+
+    same(torch.compile(spread, backend="aot_eager")(of(dist.get_rank())), of(1) + 1)

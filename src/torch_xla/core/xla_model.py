@@ -35,7 +35,7 @@ def add_step_closure(
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
-    return tensor.is_xla
+    return tensor.device.type == "xla"
 
 
 def get_local_ordinal() -> int:
