@@ -279,3 +279,31 @@ def test_a_bad_index_raises_at_the_next_read():
     result = compiled(F.embedding)(torch.tensor([5]).to("xla"), torch.ones(2, 3).to("xla"))
     with pytest.raises(IndexError, match="aten::embedding"):
         result.cpu()
+
+
+def test_a_changing_integer_stops_compiling():
+    def write(cache, row, position):
+        cache[:, position : position + 1] = row
+        return cache.sum()
+
+    cache, row, run = torch.zeros(2, 12).to("xla"), torch.ones(2, 1).to("xla"), compiled(write)
+    for position in range(12):
+        if position == 5:
+            settle()
+        assert run(cache, row, position).item() == 2 * (position + 1)
+    assert compilations() == 0
+
+
+def test_outputs_that_are_views_carry_gradients():
+    def function(x):
+        y = x * 2
+        return y[1:], y
+
+    def program(device, function):
+        weight = torch.ones(4, device=device, requires_grad=True)
+        view, base = function(torch.arange(4.0).to(device))
+        base.mul_(weight)
+        view.sum().backward()
+        return weight.grad
+
+    same(program("xla", compiled(function)), program("cpu", function))

@@ -366,3 +366,26 @@ def test_factories():
         )
 
     agree(make, (1,))
+
+
+def test_whole_results_are_exact():
+    def compute(x):
+        powers = torch.logspace(0, 9, 10, device=x.device)
+        return (
+            x / 41,
+            x.div(41, rounding_mode="trunc"),
+            (x[:41] * 0 + 1).mean(),
+            (x + 1e10) - 1e10,
+            powers.log10(),
+            (2 ** (x[:30] / 41)).log2(),
+        )
+
+    agree(compute, torch.arange(200.0) * 41, gradients=False, rtol=0, atol=0)
+
+
+def test_cross_entropy_of_an_empty_batch():
+    agree(F.cross_entropy, (0, 4), torch.zeros(0, dtype=torch.long))
+
+
+def test_overlap_that_the_cpu_accepts():
+    agree(lambda x: (x.masked_fill_(x > 0, x[1]).clone(), x.fill_(x[2])), (6,), gradients=False)

@@ -38,6 +38,13 @@ def test_a_scalar_that_moves_costs_one_more_compilation():
     assert counter("CachedCompile") == 4
 
 
+def test_the_end_of_a_growing_sequence_compiles_once():
+    for length in range(19, 25):
+        window = torch.arange(length)[None, -19:]
+        same(window.to("xla") * 2, window * 2)
+    assert compilations() == 1
+
+
 def test_scalars_that_were_equal_may_part():
     tensors = [torch.ones(11).to("xla") for _ in range(3)]
     expected = torch.ones(3, 11)

@@ -84,7 +84,7 @@ def test_a_failed_compilation_raises_and_spares_other_tensors():
         import pytest, torch, torch_pjrt
         kept = torch.ones(2).to("xla")
         failed = kept + 1
-        for read in (failed.cpu, failed.cpu, (failed * 2).cpu):
+        for read in (failed.cpu, failed.cpu, lambda: (failed * 2).cpu()):
             with pytest.raises(RuntimeError, match="failed to compile.*aten::add.*no_such_option"):
                 read()
         assert kept.tolist() == [1, 1]

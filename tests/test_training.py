@@ -110,3 +110,13 @@ def test_resident_memory_is_flat_over_a_thousand_steps():
             int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
         )
     assert resident[1] - resident[0] < 3 * 2**20
+
+
+@pytest.mark.parametrize("saved_from", ["cpu", "xla"])
+@pytest.mark.parametrize("location", ["cpu", "xla"])
+def test_checkpoints_load_onto_either_device(tmp_path, saved_from, location):
+    state = nn.BatchNorm1d(3).state_dict() | {"view": torch.arange(6.0).view(2, 3).t()}
+    torch.save({name: value.to(saved_from) for name, value in state.items()}, tmp_path / "state.pt")
+    loaded = torch.load(tmp_path / "state.pt", map_location=location)
+    assert {value.device.type for value in loaded.values()} == {location}
+    same(loaded, dict(state))

@@ -21,6 +21,10 @@
 namespace torch_pjrt::device {
 namespace {
 
+// An integer that keeps changing while the shapes do not is a position or a count. Op by op it
+// rides on a node, where a template for each value would mean a compilation for each.
+constexpr int kMostIntegerVariants = 1;
+
 // Geometry and flags, for making a tensor like another over a given storage.
 struct Shape {
   Shape(const at::Tensor& tensor, int64_t origin_bytes)
@@ -67,6 +71,14 @@ bool is_on_device(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().is_xla();
 }
 
+// Whether autograd ties `tensor` to a base, or another of `outputs` to it.
+bool is_tracked_view(const at::Tensor& tensor, const CompiledGraph::Values& outputs) {
+  return tensor.is_view() || std::ranges::any_of(outputs, [&](const c10::IValue& other) {
+           return other.isTensor() && other.toTensor().is_view() &&
+                  other.toTensor()._base().is_same(tensor);
+         });
+}
+
 void share_version(const at::Tensor& view, const at::Tensor& base) {
   if (view.is_inference() || base.is_inference()) return;
   view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
@@ -87,7 +99,9 @@ struct CompiledGraph::Layout {
                : tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
   }
 
+  // It ends in the values of the integer arguments.
   Words signature;
+  size_t integer_count = 0;
   std::vector<Window> windows;
   std::vector<size_t> window_of_argument;
   std::vector<graph::Scalar> scalars;
@@ -98,6 +112,7 @@ struct CompiledGraph::Plan {
   struct View {
     size_t storage;
     Shape shape;
+    bool is_tracked;
   };
   struct Argument {
     size_t position;
@@ -116,8 +131,10 @@ struct CompiledGraph::Plan {
   int64_t random_keys = 0;
 };
 
-CompiledGraph::CompiledGraph(size_t argument_count, bool addresses_storages)
-    : addresses_storages_(addresses_storages), written_(argument_count) {}
+CompiledGraph::CompiledGraph(size_t argument_count, bool addresses_storages, bool tracks_views)
+    : addresses_storages_(addresses_storages),
+      tracks_views_(tracks_views),
+      written_(argument_count) {}
 
 std::optional<CompiledGraph::Layout> CompiledGraph::lay_out(const Values& arguments) const {
   TORCH_CHECK(arguments.size() == written_.size(), "a compiled graph expected ", written_.size(),
@@ -145,7 +162,7 @@ std::optional<CompiledGraph::Layout> CompiledGraph::lay_out(const Values& argume
     const c10::IValue& value = arguments[i];
     if (value.isInt() || value.isBool() || value.isNone()) {
       signature.insert(signature.end(),
-                       {value.isInt() ? -1 : -2, value.isNone() ? -1 : value.toScalar().toLong()});
+                       {value.isInt() ? -1 : -2, value.isBool() ? value.toBool() : -1});
       continue;
     }
     if (!value.isTensor()) return std::nullopt;
@@ -172,6 +189,11 @@ std::optional<CompiledGraph::Layout> CompiledGraph::lay_out(const Values& argume
     append_geometry(signature, tensor);
     signature.push_back(is_whole ? tensor.storage_offset() : -1);
     if (is_whole) signature.push_back(static_cast<int64_t>(tensor.storage().nbytes()));
+  }
+  for (const c10::IValue& value : arguments) {
+    if (!value.isInt()) continue;
+    signature.push_back(value.toInt());
+    ++layout.integer_count;
   }
   return layout;
 }
@@ -213,12 +235,13 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
   const std::optional<Values> outputs = trace(stand_ins);
   if (!outputs) return nullptr;
   for (const auto& [i, before] : placements) {
-    if (placement_of(stand_ins[i].toTensor()) != before) return nullptr;
+    const at::Tensor& stand_in = stand_ins[i].toTensor();
+    if (placement_of(stand_in) != before) return nullptr;
+    if (!is_on_device(arguments[i]) && capture.is_changed(storage_of(stand_in))) return nullptr;
   }
   std::vector<graph::Capture::Result> results;
-  for (size_t operand = 0; operand < plan->reads.size(); ++operand) {
-    const size_t window = plan->reads[operand];
-    if (!capture.is_changed(storage_in(storages[window]), operand)) continue;
+  for (size_t window : plan->reads) {
+    if (!capture.is_changed(storage_in(storages[window]))) continue;
     plan->writes.push_back(window);
     results.push_back({&storage_in(storages[window]), types[window]});
   }
@@ -226,7 +249,8 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
     if (!is_on_device(arguments[i]) ||
         std::ranges::count(plan->writes, layout.window_of_argument[i]) == 0)
       continue;
-    plan->written_arguments.push_back(i);
+    const at::Tensor& stand_in = stand_ins[i].toTensor();
+    if (!stand_in.is_inference() && stand_in._version() != 0) plan->written_arguments.push_back(i);
     written_[i] = true;
   }
 
@@ -249,7 +273,9 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
                                                    return each.is_alias_of(tensor.storage());
                                                  }) -
                             storages.begin();
-      plan->outputs.emplace_back(Plan::View{number, Shape(tensor, 0)});
+      plan->outputs.emplace_back(Plan::View{
+          number, Shape(tensor, 0),
+          tracks_views_ && !c10::InferenceMode::is_enabled() && is_tracked_view(tensor, *outputs)});
       if (number < storages.size()) continue;
       const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
       storages.push_back(tensor.storage());
@@ -280,6 +306,11 @@ std::optional<CompiledGraph::Values> CompiledGraph::call(const Values& arguments
   bool traced = false;
   const std::shared_ptr<const Plan> plan = plans_.find_or_make(layout->signature, [&] {
     traced = true;
+    const Words rest(layout->signature.begin(),
+                     layout->signature.end() - static_cast<int64_t>(layout->integer_count));
+    const auto count =
+        variants_.find_or_make(rest, [] { return std::make_shared<std::atomic<int>>(); });
+    if (++*count > kMostIntegerVariants) return std::shared_ptr<const Plan>();
     return make_plan(arguments, *layout, trace);
   });
   if (!plan) return std::nullopt;
@@ -330,7 +361,18 @@ CompiledGraph::Values CompiledGraph::append(const Plan& plan, Layout& layout,
     if (const auto* view = std::get_if<Plan::View>(&output)) {
       at::Tensor tensor = view->shape.over(storages[view->storage], origins[view->storage]);
       at::Tensor& base = bases[view->storage];
-      base.defined() ? share_version(tensor, base) : void(base = tensor);
+      if (!base.defined()) {
+        const DType dtype = view->shape.geometry.dtype;
+        const Type whole{dtype, {static_cast<int64_t>(tensor.storage().nbytes()) / size_of(dtype)}};
+        base = view->is_tracked ? tensor_over(tensor.storage(), graph::Geometry::contiguous(whole))
+                                : tensor;
+      }
+      if (view->is_tracked && tensor.dtype() == base.dtype() &&
+          tensor.is_conj() == base.is_conj() && tensor.is_neg() == base.is_neg()) {
+        tensor = base.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+      } else if (!tensor.is_same(base)) {
+        share_version(tensor, base);
+      }
       outputs.emplace_back(std::move(tensor));
     } else if (const auto* argument = std::get_if<Plan::Argument>(&output)) {
       outputs.push_back(arguments[argument->position]);

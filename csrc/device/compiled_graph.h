@@ -20,8 +20,9 @@ class CompiledGraph {
   using Trace = std::function<std::optional<Values>(const Values&)>;
 
   // Arguments are xla tensors, 0-d CPU tensors, integers and None. `addresses_storages` says that
-  // the function may reach beyond its arguments' own elements, as as_strided can.
-  CompiledGraph(size_t argument_count, bool addresses_storages);
+  // the function may reach beyond its arguments' own elements, as as_strided can. With
+  // `tracks_views`, outputs that are views are known to autograd as such.
+  CompiledGraph(size_t argument_count, bool addresses_storages, bool tracks_views);
 
   // Gives nothing if the caller has to run the function op by op instead.
   std::optional<Values> call(const Values& arguments, const Trace& trace);
@@ -36,9 +37,12 @@ class CompiledGraph {
   static Values append(const Plan& plan, Layout& layout, const Values& arguments);
 
   bool addresses_storages_;
+  bool tracks_views_;
   // The arguments that the function has been seen to write. Only their aliases matter.
   std::vector<std::atomic<bool>> written_;
   WordCache<std::shared_ptr<const Plan>> plans_;
+  // For each signature without its integers, how many plans it has had.
+  WordCache<std::shared_ptr<std::atomic<int>>> variants_;
 };
 
 }  // namespace torch_pjrt::device

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -52,13 +51,18 @@ std::optional<at::Generator> inspect(const c10::OperatorHandle& op,
   return generator;
 }
 
-void write_back(const HostRun& run) {
-  for (const HostRun::Pair& written : run.pairs()) {
-    if (!is_written(*written.argument)) continue;
-    for (const HostRun::Pair& other : run.pairs()) {
-      at::assert_no_partial_overlap(written.original, other.original);
+bool has_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!is_written(op.schema().arguments()[i]) || !values[i].isTensor()) continue;
+    for (const c10::IValue& other : values) {
+      if (!other.isTensor() || !other.toTensor().defined()) continue;
+      if (has_partial_overlap(values[i].toTensor(), other.toTensor())) return true;
     }
   }
+  return false;
+}
+
+void write_back(const HostRun& run) {
   for (const auto& [original, host, argument] : run.pairs()) {
     if (!may_write(*argument)) continue;
     if (original.sizes() != host.sizes()) set_geometry(original, host.sizes(), host.strides());
@@ -81,9 +85,12 @@ void fall_back_unless_composite(const c10::OperatorHandle& op, torch::jit::Stack
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(*stack, count);
+  AliasedStandIns aliased(to_host);
+  const bool overlaps = has_overlap(op, values);
   const HostRun run(
       op, values,
-      [](const at::Tensor& tensor, const c10::Argument& argument) -> at::Tensor {
+      [&](const at::Tensor& tensor, const c10::Argument& argument) -> at::Tensor {
+        if (overlaps) return aliased(tensor, argument);
         if (!argument.is_out()) return to_host(tensor);
         return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(),
                                              tensor.scalar_type());

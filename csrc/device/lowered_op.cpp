@@ -1,6 +1,5 @@
 #include "device/lowered_op.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -35,13 +34,14 @@ bool has_unusual_scalar(const Recipe& recipe, const Arguments& arguments) {
   });
 }
 
-void check_overlap(const Recipe& recipe, const Arguments& arguments) {
+bool has_overlap(const Recipe& recipe, const Arguments& arguments) {
   for (size_t written : recipe.writes) {
     if (written >= arguments.tensors.size()) continue;
     for (size_t read : recipe.reads) {
-      at::assert_no_partial_overlap(*arguments.tensors[written], *arguments.tensors[read]);
+      if (has_partial_overlap(*arguments.tensors[written], *arguments.tensors[read])) return true;
     }
   }
+  return false;
 }
 
 void cut_after_backward() {
@@ -85,7 +85,7 @@ void LoweredOp::record(torch::jit::Stack& stack) {
     return;
   }
   if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, lowering_.traits);
-  check_overlap(*recipe, arguments);
+  if (has_overlap(*recipe, arguments)) probe_overlap(op_, values);
   if (arguments.generator != nullptr) {
     arguments.scalars.push_back(
         random_key_scalar(arguments.generator->toOptional<at::Generator>()));

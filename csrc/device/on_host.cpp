@@ -1,6 +1,10 @@
 #include "device/on_host.h"
 
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "device/tensor.h"
 
 namespace torch_pjrt::device {
 
@@ -48,6 +52,24 @@ std::optional<size_t> HostRun::position_of(const at::Tensor& returned) const {
     if (is_written(*pairs_[i].argument) && pairs_[i].stand_in.is_same(returned)) return i;
   }
   return std::nullopt;
+}
+
+bool has_partial_overlap(const at::Tensor& written, const at::Tensor& other) {
+  return at::get_overlap_status(written, other) == at::MemOverlapStatus::Partial;
+}
+
+at::Tensor AliasedStandIns::operator()(const at::Tensor& tensor,
+                                       const c10::Argument& /*argument*/) {
+  at::Tensor& bytes = copies_[tensor.storage().unsafeGetStorageImpl()];
+  if (!bytes.defined()) {
+    const Type whole{DType::kU8, {static_cast<int64_t>(tensor.storage().nbytes())}};
+    bytes = copy_(tensor_over(tensor.storage(), graph::Geometry::contiguous(whole)));
+  }
+  at::Tensor view = at::empty({0}, tensor.options().device(at::kCPU));
+  view.set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
 }
 
 void check_host_operand(const c10::OperatorHandle& op, const c10::Argument& argument,

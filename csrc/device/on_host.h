@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 
+#include <map>
 #include <vector>
 
 namespace torch_pjrt::device {
@@ -38,6 +39,21 @@ class HostRun {
  private:
   std::vector<Pair> pairs_;
   torch::jit::Stack stack_;
+};
+
+// Whether a tensor that the op writes partly overlaps another. Some ops refuse that and others do
+// not, so the CPU's kernel is left to judge, on stand-ins that overlap in the same way.
+bool has_partial_overlap(const at::Tensor& written, const at::Tensor& other);
+
+class AliasedStandIns {
+ public:
+  // `copy` gives the host's bytes for an xla tensor that spans a whole storage.
+  explicit AliasedStandIns(at::Tensor (*copy)(const at::Tensor&)) : copy_(copy) {}
+  at::Tensor operator()(const at::Tensor& tensor, const c10::Argument& argument);
+
+ private:
+  at::Tensor (*copy_)(const at::Tensor&);
+  std::map<const c10::StorageImpl*, at::Tensor> copies_;
 };
 
 // Throws unless `tensor`, which is not on the xla device, may be mixed with tensors that are.

@@ -67,8 +67,8 @@ std::pair<double, double> range_of(DType dtype) {
   if (is_signed_integer(dtype)) return {-std::ldexp(1, bits - 1), std::ldexp(1, bits - 1) - 1};
   if (is_integer(dtype)) return {0, std::ldexp(1, bits) - 1};
   if (dtype == DType::kF16) return {-65504, 65504};
-  const bool narrow = dtype == DType::kBF16 || real_of(dtype) == DType::kF32;
-  const double largest = narrow ? 3.38e38 : HUGE_VAL;
+  double largest = real_of(dtype) == DType::kF32 ? std::numeric_limits<float>::max() : HUGE_VAL;
+  if (dtype == DType::kBF16) largest = std::numeric_limits<c10::BFloat16>::max();
   return {-largest, largest};
 }
 
@@ -163,6 +163,12 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
     }
   }
   return {op, values, on_cpu, at::detail::createCPUGenerator()};
+}
+
+void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+  AliasedStandIns zeros(
+      [](const at::Tensor& bytes) { return at::zeros(bytes.sizes(), at::kByte); });
+  const HostRun run(op, values, zeros, at::detail::createCPUGenerator());
 }
 
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,

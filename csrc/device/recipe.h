@@ -35,6 +35,9 @@ struct Recipe {
 HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
               const ops::Traits& traits);
 
+// The same with stand-ins that overlap as the arguments do.
+void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values);
+
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
                    const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,
                    const Arguments& arguments);

@@ -131,8 +131,16 @@ graph::Geometry geometry_of(const at::Tensor& tensor) {
 void append_geometry(Words& key, const at::Tensor& tensor) {
   key.push_back(static_cast<int64_t>(tensor.scalar_type()) << 2 | (tensor.is_conj() ? 2 : 0) |
                 (tensor.is_neg() ? 1 : 0));
-  append_list(key, tensor.sizes());
-  for (int64_t stride : tensor.strides()) key.push_back(stride);
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  append_list(key, sizes);
+  int64_t span = 1;
+  for (size_t i = 0; i < sizes.size(); ++i) span += (sizes[i] - 1) * strides[i];
+  // The stride of an axis of size one only ranks it among the others. A batch of one that is cut
+  // from a growing tensor has a new one each time, which must not cost a compilation.
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    key.push_back(sizes[i] == 1 ? std::min(strides[i], span) : strides[i]);
+  }
 }
 
 graph::Storage& storage_in(const c10::Storage& storage) {

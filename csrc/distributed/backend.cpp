@@ -55,7 +55,7 @@ Backend::Backend(const transport::Membership& membership, const transport::Meeti
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
-  communicator_->set_timeout(timeout);
+  communicator_->set_timeout(transport::bounded(timeout));
 }
 
 void Backend::check_rank(const char* call, int64_t rank) const {
@@ -250,21 +250,28 @@ WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
   check_rank("recv", peer);
   const at::Tensor tensor = only("recv", tensors);
-  const int64_t number = communicator_->claim(peer, tag);
-  return receiving_work(tensors, [=, communicator = communicator_] {
-    communicator->receive(tensor, peer, tag, number);
-    return peer;
-  });
+  const int64_t number = communicator_->claim(tensor, peer, tag);
+  return receiving_work(
+      tensors,
+      [=, communicator = communicator_] {
+        communicator->receive(tensor, peer, tag, number);
+        return peer;
+      },
+      [=, communicator = communicator_] { return communicator->is_due(peer, tag, number); });
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return receiving_work(tensors,
-                        [tag, tensor = only("recv", tensors), communicator = communicator_] {
-                          const int64_t peer = communicator->wait_for_sender(tag);
-                          communicator->receive(tensor, peer, tag, communicator->claim(peer, tag));
-                          return peer;
-                        });
+  return receiving_work(
+      tensors,
+      [tag, tensor = only("recv", tensors), communicator = communicator_] {
+        const int64_t peer = communicator->wait_for_sender(tag);
+        communicator->receive(tensor, peer, tag, communicator->claim(tensor, peer, tag));
+        return peer;
+      },
+      [tag, communicator = communicator_] { return communicator->is_any_due(tag); });
 }
+
+WorkPtr Backend::endCoalescing() { return finished_work(OpType::COALESCED, {}); }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& /*options*/) {
   communicator_->barrier();

@@ -24,6 +24,9 @@ class Backend final : public c10d::Backend {
   const std::string getBackendName() const override { return "xla"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override;
+  // Calls are coalesced anyway, into the program.
+  void startCoalescing() override {}
+  WorkPtr endCoalescing() override;
   void shutdown() override { communicator_->close(); }
   void abort() override { communicator_->abort("abort() was called"); }
 

@@ -19,8 +19,6 @@ namespace {
 
 using transport::Collective;
 
-std::atomic<uint64_t> interrupted_wait = 0;
-
 // The tensors of one call, as a node's operands and results.
 struct Recording {
   Recording(at::TensorList inputs, at::TensorList outputs) {
@@ -112,10 +110,9 @@ void abort_all_groups(const std::string& reason) {
 
 void close_group(transport::GroupId group) {
   graph::invalidate_captures();
-  if (interrupted_wait != 0 && interrupted_wait == engine().current_wait()) {
-    abort_all_groups("it was interrupted");
-  }
-  if (graph::Runtime::if_running() == nullptr) return engine().close(group);
+  graph::Runtime* runtime = graph::Runtime::if_running();
+  if (runtime == nullptr) return engine().close(group);
+  if (runtime->is_stuck_since_interrupt()) abort_all_groups("it was interrupted");
   run_in_order([group] { engine().close(group); });
 }
 
@@ -124,7 +121,13 @@ void close_group(transport::GroupId group) {
 Communicator::Communicator(const transport::Membership& membership,
                            const transport::Meeting& meeting)
     : rank_(membership.rank), size_(std::ssize(membership.members)) {
-  transport::Connections connections = connect(membership, meeting);
+  watch_for_forks();  // A child that closed the group would close it for this process too.
+  transport::Meeting watchful = meeting;
+  watchful.check_interrupt = [&] {
+    meeting.check_interrupt();
+    engine().check_alive(membership.members);
+  };
+  transport::Connections connections = connect(membership, watchful);
   local_size_ = size_ - std::ssize(connections.relays);
   sharing_failure_ = connections.sharing_failure;
   group_ = engine().add(membership, std::move(connections));
@@ -178,7 +181,8 @@ void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
   });
 }
 
-int64_t Communicator::claim(int64_t peer, int64_t tag) {
+int64_t Communicator::claim(const at::Tensor& tensor, int64_t peer, int64_t tag) {
+  envelope_of(check_tensors("recv", {}, tensor), tag);
   graph::Capture::refuse("receive a message");
   std::scoped_lock lock(mutex_);
   return claimed_[{peer, tag}]++;
@@ -202,12 +206,26 @@ void Communicator::receive(const at::Tensor& tensor, int64_t peer, int64_t tag, 
   split_on_host(data, tensor);
 }
 
-int64_t Communicator::wait_for_sender(int64_t tag) {
+Dims Communicator::next_numbers(int64_t tag) {
+  std::scoped_lock lock(mutex_);
   Dims numbers;
-  {
-    std::scoped_lock lock(mutex_);
-    for (int64_t peer = 0; peer < size_; ++peer) numbers.push_back(claimed_[{peer, tag}]);
-  }
+  for (int64_t peer = 0; peer < size_; ++peer) numbers.push_back(claimed_[{peer, tag}]);
+  return numbers;
+}
+
+bool Communicator::is_due(int64_t peer, int64_t tag, int64_t number) const {
+  graph::Runtime::get().cut_if_effects_pending();  // The peer may be waiting for this rank first.
+  return engine().is_due(group_, peer, tag, number);
+}
+
+bool Communicator::is_any_due(int64_t tag) {
+  const Dims numbers = next_numbers(tag);
+  return std::ranges::any_of(other_axes(size_, {rank_}),
+                             [&](int64_t peer) { return is_due(peer, tag, numbers[peer]); });
+}
+
+int64_t Communicator::wait_for_sender(int64_t tag) {
+  const Dims numbers = next_numbers(tag);
   const auto sender = std::make_shared<int64_t>();
   run_in_order([=, group = group_] { *sender = engine().wait_for_sender(group, tag, numbers); });
   return *sender;
@@ -227,12 +245,18 @@ void Communicator::close() {
 
 void Communicator::abort(const std::string& reason) const { engine().abort(group_, reason); }
 
-void note_interrupt() { interrupted_wait = engine().current_wait(); }
-
 void close_all_groups(bool failed) {
   if (is_forked_child()) return;
   if (failed) abort_all_groups("it ended with an exception");
-  for (transport::GroupId group : engine().groups()) close_group(group);
+  std::exception_ptr first_error;
+  for (transport::GroupId group : engine().groups()) {
+    try {
+      close_group(group);
+    } catch (const c10::Error&) {
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 }  // namespace torch_pjrt::distributed

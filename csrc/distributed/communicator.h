@@ -30,18 +30,22 @@ class Communicator {
 
   void send(const at::Tensor& tensor, int64_t peer, int64_t tag);
   // Reserves the next message from `peer` with this tag, and returns its number.
-  int64_t claim(int64_t peer, int64_t tag);
+  int64_t claim(const at::Tensor& tensor, int64_t peer, int64_t tag);
   void receive(const at::Tensor& tensor, int64_t peer, int64_t tag, int64_t number);
+  // Whether receiving would not have to wait, since the message has come or never will.
+  bool is_due(int64_t peer, int64_t tag, int64_t number) const;
+  bool is_any_due(int64_t tag);
   // Waits for a message with this tag that has not been claimed, and returns its sender.
   int64_t wait_for_sender(int64_t tag);
 
   void set_timeout(std::chrono::milliseconds timeout) const;
-  // Runs what is recorded first.
+  // Runs what is recorded first, unless the user has interrupted a wait for it.
   void close();
   void abort(const std::string& reason) const;
 
  private:
   void check_open() const;
+  Dims next_numbers(int64_t tag);
 
   int64_t rank_;
   int64_t size_;
@@ -53,8 +57,6 @@ class Communicator {
   std::map<std::pair<int64_t, int64_t>, int64_t> claimed_;
 };
 
-// The user has given up on the wait in progress, so closing must abort it rather than see it out.
-void note_interrupt();
 // For the end of the process. With `failed`, the peers are told so, and not waited for.
 void close_all_groups(bool failed);
 

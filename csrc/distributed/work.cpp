@@ -1,5 +1,6 @@
 #include "distributed/work.h"
 
+#include <thread>
 #include <utility>
 
 namespace torch_pjrt::distributed {
@@ -7,10 +8,21 @@ namespace {
 
 class Work final : public c10d::Work {
  public:
-  Work(c10d::OpType type, std::vector<at::Tensor> results, std::function<int64_t()> receive)
-      : c10d::Work(-1, type), results_(std::move(results)), receive_(std::move(receive)) {}
+  Work(c10d::OpType type, std::vector<at::Tensor> results, std::function<int64_t()> receive,
+       std::function<bool()> is_due)
+      : c10d::Work(-1, type),
+        results_(std::move(results)),
+        receive_(std::move(receive)),
+        is_due_(std::move(is_due)) {}
 
-  bool wait(std::chrono::milliseconds /*timeout*/) override {
+  bool wait(std::chrono::milliseconds timeout) override {
+    const auto start = std::chrono::steady_clock::now();
+    while (timeout > kNoTimeout && !is_due()) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      TORCH_CHECK_WITH(DistBackendError, duration_cast<std::chrono::milliseconds>(waited) < timeout,
+                       "recv: no message came within ", timeout.count(), " ms");
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
     std::unique_lock lock(mutex_);
     const std::function<int64_t()> receive = std::exchange(receive_, nullptr);
     lock.unlock();
@@ -18,7 +30,7 @@ class Work final : public c10d::Work {
     return true;
   }
 
-  bool isCompleted() override { return wait(kNoTimeout); }
+  bool isCompleted() override { return is_due() && wait(kNoTimeout); }
   bool isSuccess() const override { return true; }
   int sourceRank() const override { return sender_; }
 
@@ -34,20 +46,28 @@ class Work final : public c10d::Work {
   }
 
  private:
+  bool is_due() {
+    std::scoped_lock lock(mutex_);
+    return !receive_ || is_due_();
+  }
+
   std::vector<at::Tensor> results_;
   std::function<int64_t()> receive_;
+  std::function<bool()> is_due_;
   std::atomic<int> sender_ = -1;
 };
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Work> finished_work(c10d::OpType type, std::vector<at::Tensor> results) {
-  return c10::make_intrusive<Work>(type, std::move(results), nullptr);
+  return c10::make_intrusive<Work>(type, std::move(results), nullptr, nullptr);
 }
 
 c10::intrusive_ptr<c10d::Work> receiving_work(std::vector<at::Tensor> results,
-                                              std::function<int64_t()> receive) {
-  return c10::make_intrusive<Work>(c10d::OpType::RECV, std::move(results), std::move(receive));
+                                              std::function<int64_t()> receive,
+                                              std::function<bool()> is_due) {
+  return c10::make_intrusive<Work>(c10d::OpType::RECV, std::move(results), std::move(receive),
+                                   std::move(is_due));
 }
 
 }  // namespace torch_pjrt::distributed

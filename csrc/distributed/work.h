@@ -10,8 +10,10 @@ namespace torch_pjrt::distributed {
 c10::intrusive_ptr<c10d::Work> finished_work(c10d::OpType type, std::vector<at::Tensor> results);
 
 // A receive is recorded when it is waited for. Were it recorded when it is posted, a cut before
-// this rank's own send would leave both ranks waiting. `receive` returns the sender.
+// this rank's own send would leave both ranks waiting. `receive` returns the sender, and
+// `is_due` says whether it would not have to wait.
 c10::intrusive_ptr<c10d::Work> receiving_work(std::vector<at::Tensor> results,
-                                              std::function<int64_t()> receive);
+                                              std::function<int64_t()> receive,
+                                              std::function<bool()> is_due);
 
 }  // namespace torch_pjrt::distributed

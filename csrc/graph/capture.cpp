@@ -78,7 +78,7 @@ void Capture::refuse(const char* what) {
 ValuePtr Capture::add_placeholder(Storage& storage, const Type& type) {
   auto value = std::make_shared<Value>(std::make_shared<const Type>(type));
   tape_.write({&storage, 0}, Geometry::contiguous(type), value);
-  return value;
+  return first_values_[&storage] = value;
 }
 
 void Capture::add_operand(Storage& storage, const Type& type) {
@@ -91,8 +91,8 @@ void Capture::add_scalar(Storage& storage, DType dtype) {
 
 Scalar Capture::draw_random_key() { return {.bits = random_keys_++, .family = kRandomDraw}; }
 
-bool Capture::is_changed(Storage& storage, size_t operand) {
-  return tape_.contents_of(storage).value.get() != operands_[operand];
+bool Capture::is_changed(Storage& storage) {
+  return tape_.contents_of(storage).value.get() != first_values_.at(&storage);
 }
 
 Capture::Captured Capture::finish(const std::string& name, const std::vector<Result>& results) {

@@ -1,7 +1,7 @@
 // Records a function once, on a tape of its own, and makes one template of it.
 #pragma once
 
-#include <span>
+#include <map>
 
 #include "graph/tape.h"
 
@@ -31,8 +31,8 @@ class Capture {
   void add_scalar(Storage& storage, DType dtype);
   // A scalar that stands for the next random key of whichever call the template serves.
   Scalar draw_random_key();
-  // Whether the storage of this operand has been written since.
-  bool is_changed(Storage& storage, size_t operand);
+  // Whether one of those storages has been written since.
+  bool is_changed(Storage& storage);
 
   struct Result {
     Storage* storage;
@@ -53,6 +53,7 @@ class Capture {
   Tape tape_;
   std::vector<ValuePtr> operands_;
   std::vector<ValuePtr> scalars_;
+  std::map<const Storage*, ValuePtr> first_values_;
   int64_t random_keys_ = 0;
 };
 

@@ -36,7 +36,7 @@ Geometry Geometry::contiguous(const Type& type) {
 void Geometry::append_to(Words& key) const {
   key.push_back(static_cast<int64_t>(dtype));
   append_list(key, sizes);
-  append_list(key, strides);
+  for (size_t i = 0; i < sizes.size(); ++i) key.push_back(sizes[i] == 1 ? 0 : strides[i]);
 }
 
 }  // namespace torch_pjrt::graph

@@ -49,8 +49,18 @@ void Launcher::wait_until(const std::function<bool()>& done) {
     std::unique_lock lock(mutex_);
     if (has_progress_.wait_for(lock, kTick, done)) return;
     lock.unlock();
-    on_waiting_();
+    try {
+      on_waiting_();
+    } catch (...) {
+      abandoned_ = submitted_.load();
+      throw;
+    }
   }
+}
+
+bool Launcher::finishes_abandoned_tasks(std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  return has_progress_.wait_for(lock, patience, [&] { return completed_ >= abandoned_; });
 }
 
 void Launcher::serve() {

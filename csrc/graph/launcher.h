@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -26,6 +27,11 @@ class Launcher {
   void wait_for_all_but(uint64_t count);
   // `done` is tested again after each task.
   void wait_until(const std::function<bool()>& done);
+  // Whether the tasks that a wait has been interrupted on are complete, or become so in time.
+  bool finishes_abandoned_tasks(std::chrono::milliseconds patience);
+  uint64_t submitted() const { return submitted_; }
+  // On the launcher, the ticket of the task in hand.
+  uint64_t current_ticket() const { return completed_ + 1; }
 
  private:
   [[noreturn]] void serve();
@@ -38,6 +44,7 @@ class Launcher {
   std::deque<Task> tasks_;
   std::atomic<uint64_t> submitted_ = 0;
   std::atomic<uint64_t> completed_ = 0;
+  std::atomic<uint64_t> abandoned_ = 0;
 };
 
 }  // namespace torch_pjrt::graph

@@ -1,6 +1,7 @@
 #include "graph/runtime.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <utility>
 
@@ -21,6 +22,25 @@ constexpr std::chrono::seconds kEffectPatience(1);
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 std::atomic<Runtime*> running = nullptr;
+
+class DefaultEnvironment {
+ public:
+  explicit DefaultEnvironment(const std::map<std::string, std::string>& defaults) {
+    for (const auto& [name, value] : defaults) {
+      if (std::getenv(name.c_str()) != nullptr) continue;
+      setenv(name.c_str(), value.c_str(), 0);
+      added_.push_back(name);
+    }
+  }
+  DefaultEnvironment(const DefaultEnvironment&) = delete;
+  DefaultEnvironment& operator=(const DefaultEnvironment&) = delete;
+  ~DefaultEnvironment() {
+    for (const std::string& name : added_) unsetenv(name.c_str());
+  }
+
+ private:
+  std::vector<std::string> added_;
+};
 
 CompileOptions with_kernels(const pjrt::Client& client, CompileOptions options) {
   options.host_kernels = options.host_kernels && pjrt::has_host_functions(client);
@@ -44,7 +64,10 @@ Runtime& Runtime::get() {
   const Plugin plugin = immortal<Host>().choose_plugin();
   static std::mutex starting;
   std::scoped_lock lock(starting);
-  if (running == nullptr) running = new Runtime(plugin);
+  if (running == nullptr) {
+    const DefaultEnvironment environment(plugin.environment);
+    running = new Runtime(plugin);
+  }
   return *running;
 }
 
@@ -100,11 +123,10 @@ Held Runtime::computed(Storage& storage) {
   const Held& value = contents.value;
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
   if (value && value->error) {
-    std::scoped_lock lock(errors_mutex_);
-    if (failure_ == value->error) failure_ = nullptr;
+    take_failure();
     std::rethrow_exception(value->error);
   }
-  if (const std::exception_ptr error = take(bad_data_)) std::rethrow_exception(error);
+  raise_bad_data();
   return std::move(contents.value);
 }
 
@@ -120,10 +142,17 @@ void Runtime::cut_if_effects_pending() {
 
 void Runtime::wait() { launcher_->wait_for_all_but(0); }
 
+bool Runtime::is_stuck_since_interrupt() {
+  return !launcher_->finishes_abandoned_tasks(std::chrono::seconds(2));
+}
+
 void Runtime::raise_unreported() {
-  for (std::exception_ptr* slot : {&failure_, &bad_data_}) {
-    if (const std::exception_ptr error = take(*slot)) std::rethrow_exception(error);
-  }
+  std::unique_lock lock(errors_mutex_);
+  const bool failed = failure_ != nullptr;
+  lock.unlock();
+  if (const std::exception_ptr error = failed ? take_failure() : nullptr)
+    std::rethrow_exception(error);
+  raise_bad_data();
 }
 
 void Runtime::run_in_order(std::function<void()> task) {
@@ -147,24 +176,31 @@ void Runtime::run(Cut& cut) {
     cut.prepare();
     if (cut.graph.nodes.empty()) return;
     Program::Outcome outcome = programs_.program_for(cut).run(client_, cut);
-    if (outcome.bad_data) report_later(outcome.bad_data, bad_data_);
+    if (outcome.bad_data) {
+      std::scoped_lock lock(errors_mutex_);
+      if (!bad_data_) bad_data_ = outcome.bad_data;
+    }
     for (size_t i = 0; i < cut.outputs.size(); ++i) {
       cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
     }
   } catch (const std::exception&) {
-    report_later(std::current_exception(), failure_);
+    std::unique_lock lock(errors_mutex_);
+    if (!failure_ && launcher_->current_ticket() > accounted_ticket_)
+      failure_ = std::current_exception();
+    lock.unlock();
     cut.fail(std::current_exception());
   }
 }
 
-void Runtime::report_later(const std::exception_ptr& error, std::exception_ptr& slot) {
+std::exception_ptr Runtime::take_failure() {
   std::scoped_lock lock(errors_mutex_);
-  if (!slot) slot = error;
+  accounted_ticket_ = launcher_->submitted();
+  return std::exchange(failure_, nullptr);
 }
 
-std::exception_ptr Runtime::take(std::exception_ptr& slot) {
+void Runtime::raise_bad_data() {
   std::scoped_lock lock(errors_mutex_);
-  return std::exchange(slot, nullptr);
+  if (bad_data_) std::rethrow_exception(std::exchange(bad_data_, nullptr));
 }
 
 void Runtime::watch_effects() {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <span>
 
 #include "graph/launcher.h"
@@ -16,6 +17,8 @@ struct Plugin {
   std::string library_path;
   pjrt::Options client_options;
   CompileOptions compile_options;
+  // Set while the plugin starts, unless the user has set them, and not left for children to find.
+  std::map<std::string, std::string> environment;
 };
 
 // What the runtime asks of the program that embeds it. None is called under the tape's lock.
@@ -51,6 +54,8 @@ class Runtime {
   void cut_if_effects_pending();
   // Waits for all that was launched.
   void wait();
+  // Whether work that the user has interrupted a wait for is still not done after a short while.
+  bool is_stuck_since_interrupt();
   // Throws, once, the first failure that no caller has seen.
   void raise_unreported();
   // Runs `task` on the launcher, after every effect recorded so far, and waits for it. The task
@@ -63,8 +68,8 @@ class Runtime {
   Held computed(Storage& storage);
   void submit_tape();
   void run(Cut& cut);
-  void report_later(const std::exception_ptr& error, std::exception_ptr& slot);
-  std::exception_ptr take(std::exception_ptr& slot);
+  std::exception_ptr take_failure();
+  void raise_bad_data();
   void watch_effects();
 
   pjrt::Client client_;
@@ -76,6 +81,8 @@ class Runtime {
   std::exception_ptr bad_data_;
   // A failed program is raised by reading what it should have computed, and by waiting.
   std::exception_ptr failure_;
+  // A failure that has been raised also accounts for the cuts that were in flight behind it.
+  uint64_t accounted_ticket_ = 0;
 
   // Only the launcher uses these.
   int64_t idle_ticks_ = 0;

@@ -213,6 +213,7 @@ Op gather(Op x, Op indices) {
   const int64_t batch = indices.rank() - 1;
   const Dims rest = pick(x.dims(), range(indexed, x.rank()));
   const Type type{x.dtype(), joined(pick(indices.dims(), range(0, batch)), rest)};
+  if (x.numel() == 0 || type.numel() == 0) return full(x.builder(), type, 0);
   const std::string leading = join(range(0, indexed));
   return x.builder().emit(
       "stablehlo.gather", {x, indices}, type,
@@ -223,6 +224,7 @@ Op gather(Op x, Op indices) {
 }
 
 Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
+  if (x.numel() == 0 || updates.numel() == 0) return x;
   const int64_t batch = indices.rank() - 1;
   const std::string leading = join(range(0, indices.dim(-1)));
   return x.builder().emit(

@@ -108,6 +108,8 @@ Op convert(Op x, DType dtype) {
   return x.builder().emit("stablehlo.convert", {x}, {dtype, x.dims()});
 }
 
+Op opaque(Op constant) { return unary("stablehlo.optimization_barrier", constant); }
+
 Op lowest(Builder& builder, DType dtype) {
   if (is_inexact(dtype)) return builder.real(-HUGE_VAL, dtype);
   const uint64_t sign_bit = uint64_t{1} << (8 * size_of(dtype) - 1);

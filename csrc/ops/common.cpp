@@ -9,7 +9,9 @@ namespace {
 Op promoted_to(Call& call, Name name, DType dtype) {
   const auto* operand = std::get_if<Operand>(&call.at(name).value);
   const bool is_number = operand == nullptr || operand->is_scalar;
-  return convert(is_number ? call.tensor(name) : call.tensor(name, dtype), math_type_of(dtype));
+  const Op x =
+      convert(is_number ? call.tensor(name) : call.tensor(name, dtype), math_type_of(dtype));
+  return is_number && is_float(dtype) ? opaque(x) : x;
 }
 
 // Below this a call costs more than it saves, and keeps XLA from fusing.
@@ -44,7 +46,7 @@ Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, kSumKernel,
 Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, kMaximumKernel, x, axes); }
 
 Op mean_of(Op x, const Dims& axes) {
-  return sum_of(x, axes) / static_cast<double>(product(pick(x.dims(), axes)));
+  return sum_of(x, axes) / opaque(x.builder().integer(product(pick(x.dims(), axes)), x.dtype()));
 }
 
 Op at_least_1d(Op x) { return x.rank() == 0 ? flatten(x) : x; }

@@ -1,6 +1,5 @@
 // Arithmetic, comparison and logic.
 #include <cmath>
-#include <numbers>
 
 #include "ops/common.h"
 #include "ops/table.h"
@@ -44,6 +43,13 @@ Op truncate(Op x) { return is_float(x.dtype()) ? select(x < 0, -floor(-x), floor
 Op sign(Op x) {
   if (x.dtype() == DType::kBool) return x;
   return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
+}
+
+// Exact at the powers of the base, where callers tend to round it down.
+Op logarithm(Op x, double base) {
+  const Op estimate = log(x) / std::log(base);
+  const Op whole = unary("stablehlo.round_nearest_even", estimate);
+  return select(eq(pow(base, whole), x), whole, estimate);
 }
 
 Op divisor(Call& call) {
@@ -152,8 +158,8 @@ void add_unary(Table& table) {
   table.add("expm1", float_op(named("stablehlo.exponential_minus_one")));
   table.add("log", float_op(hlo::log));
   table.add("log1p", float_op(hlo::log1p));
-  table.add("log2", float_op([](Op x) { return log(x) / std::numbers::ln2; }));
-  table.add("log10", float_op([](Op x) { return log(x) / std::numbers::ln10; }));
+  table.add("log2", float_op([](Op x) { return logarithm(x, 2); }));
+  table.add("log10", float_op([](Op x) { return logarithm(x, 10); }));
   table.add("sin", float_op(named("stablehlo.sine")));
   table.add("cos", float_op(named("stablehlo.cosine")));
   table.add("tanh", float_op(hlo::tanh));

@@ -25,9 +25,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void check_interrupt() {
   const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() == 0) return;
-  distributed::note_interrupt();
-  throw py::error_already_set();
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 void set_plugin_chooser(const py::function& choose) {
@@ -35,9 +33,13 @@ void set_plugin_chooser(const py::function& choose) {
   const py::handle function = choose.inc_ref();
   const auto choose_plugin = [function] {
     const py::gil_scoped_acquire gil;
-    auto [path, client, compile, kernels] =
-        function().cast<std::tuple<std::string, pjrt::Options, pjrt::Options, bool>>();
-    return graph::Plugin{std::move(path), std::move(client), {std::move(compile), kernels}};
+    const py::object chosen = function();
+    return graph::Plugin{
+        .library_path = chosen.attr("library_path").cast<std::string>(),
+        .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
+        .compile_options = {chosen.attr("compile_options").cast<pjrt::Options>(),
+                            chosen.attr("cpu_kernels").cast<bool>()},
+        .environment = chosen.attr("environment").cast<std::map<std::string, std::string>>()};
   };
   Runtime::set_host({choose_plugin, kernels::register_kernels, check_interrupt});
 }
@@ -61,6 +63,13 @@ void bind_runtime(py::module_& module) {
   module.def("set_plugin_chooser", set_plugin_chooser);
   module.def("is_running", [] { return Runtime::if_running() != nullptr; });
   module.def("is_forked_child", is_forked_child);
+  // An exit handler written in Python cannot change the exit status.
+  module.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      std::_Exit(1);
+    });
+  });
   module.def("sync", sync, WithoutGil());
   module.def("wait", wait, WithoutGil());
   module.def("default_generator", [] { return device::default_generator(); });
@@ -133,7 +142,7 @@ py::object call_graph(device::CompiledGraph& graph, const py::list& arguments,
 
 void bind_compiler(py::module_& module) {
   py::class_<device::CompiledGraph>(module, "CompiledGraph")
-      .def(py::init<size_t, bool>())
+      .def(py::init<size_t, bool, bool>())
       .def("__call__", call_graph);
 }
 
@@ -145,7 +154,7 @@ void bind_distributed(py::module_& module) {
                        const distributed::GlooFactory& make_gloo) {
         const py::gil_scoped_release release;
         return c10::make_intrusive<Backend>(
-            transport::Membership{name, rank, members, timeout},
+            transport::Membership{name, rank, members, transport::bounded(timeout)},
             distributed::meeting_at(store, make_gloo, check_interrupt));
       }))
       .def_property_readonly("local_size", &Backend::local_size)

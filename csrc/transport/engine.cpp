@@ -183,6 +183,11 @@ void Engine::send(GroupId id, int64_t peer, const Envelope& envelope, const void
   group->check();
   Mailbox& mailbox = group->mailboxes[peer];
   if (peer == group->rank) return mailbox.deliver(std::move(message));
+  if (group->links[peer]->check_peer_left()) {
+    group->fail(
+        *group->obstacle({.title = [] { return "a send"; }, .needed = [&] { return Dims{peer}; }}));
+    group->check();
+  }
   drain_outboxes(lock, *group, kMostUnsentBytes);
   mailbox.post(std::move(message));
   while (mailbox.unsent_bytes() != 0 && mailbox.advance(*group->links[peer])) {
@@ -230,13 +235,35 @@ int64_t Engine::wait_for_sender(GroupId id, int64_t tag, const Dims& numbers) {
   return sender;
 }
 
+bool Engine::is_due(GroupId id, int64_t peer, int64_t tag, int64_t number) {
+  const Lock lock(mutex_);
+  Group& group = *find(id);
+  // A waiting thread moves the messages itself, and would not wake for what was moved here.
+  while (!is_waiting_ && group.advance_messages()) {
+  }
+  return group.mailboxes[peer].has(tag, number) || group.failure ||
+         (peer != group.rank && (group.links[peer]->check_peer_left() || group.is_gone(peer)));
+}
+
+void Engine::check_alive(const Dims& ranks) {
+  const Lock lock(mutex_);
+  for (const auto& [id, group] : groups_) {
+    for (int64_t rank : group->name == kDefaultGroup ? ranks : Dims()) {
+      if (rank < std::ssize(group->links) && group->links[rank] &&
+          group->links[rank]->check_peer_left()) {
+        throw Error(cat("rank ", rank, " died or left before a group with it could be formed"));
+      }
+    }
+  }
+}
+
 void Engine::drain_outboxes(Lock& lock, Group& group, size_t allowed_bytes) {
   const auto behind = [&] { return group.peers_with_unsent(allowed_bytes); };
   drive(lock, group, {[&] { return behind().empty(); }, [] { return "a send"; }, behind, behind});
 }
 
 void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
-  current_wait_ = ++waits_;
+  is_waiting_ = true;
   Clock::time_point group_moved = Clock::now();
   Clock::time_point anything_moved = group_moved;
   uint64_t moves = group.moves;
@@ -261,7 +288,7 @@ void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
       sleep(lock);
     }
   }
-  current_wait_ = 0;
+  is_waiting_ = false;
   if (!goal.reached()) group.check();
 }
 
@@ -300,7 +327,7 @@ void Engine::send_in_background() {
     bool moved = false;
     bool unsent = false;
     for (const auto& [id, group] : groups_) {
-      moved |= current_wait_ == 0 && group->advance_messages();
+      moved |= !is_waiting_ && group->advance_messages();
       unsent |= !group->failure && !group->peers_with_unsent(0).empty();
     }
     pause = moved ? kShortest : std::min(2 * pause, kLongest);

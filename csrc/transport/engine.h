@@ -21,6 +21,8 @@
 namespace torch_pjrt::transport {
 
 using GroupId = int64_t;
+// The name of the group of all ranks, which ends only when a rank does.
+constexpr std::string_view kDefaultGroup = "default";
 
 class Engine {
  public:
@@ -43,8 +45,10 @@ class Engine {
   // Returns a peer whose message `numbers[peer]` with this tag has arrived.
   int64_t wait_for_sender(GroupId id, int64_t tag, const Dims& numbers);
 
-  // Identifies the wait in progress; zero if there is none.
-  uint64_t current_wait() const { return current_wait_; }
+  // Whether receive would return or throw without waiting.
+  bool is_due(GroupId id, int64_t peer, int64_t tag, int64_t number);
+  // Throws if one of these ranks is known to have left the group of all ranks.
+  void check_alive(const Dims& ranks);
 
  private:
   struct Group;
@@ -68,8 +72,7 @@ class Engine {
   std::mutex mutex_;
   std::map<GroupId, std::shared_ptr<Group>> groups_;
   GroupId last_id_ = 0;
-  uint64_t waits_ = 0;
-  std::atomic<uint64_t> current_wait_ = 0;
+  bool is_waiting_ = false;
   std::thread postman_;
   std::condition_variable has_mail_;
   bool stopping_ = false;

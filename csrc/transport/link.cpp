@@ -162,10 +162,15 @@ void Link::finish_sleep() {
   if (peer_left_) return;
   segment_->end(end_).asleep = false;
   std::array<char, 64> calls{};
-  const ssize_t count = recv(socket_.get(), calls.data(), calls.size(), MSG_DONTWAIT);
-  pollfd exited{.fd = process_.get(), .events = POLLIN};
-  peer_left_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR) ||
-               (count < 0 && process_ && poll(&exited, 1, 0) > 0);
+  recv(socket_.get(), calls.data(), calls.size(), MSG_DONTWAIT);
+  check_peer_left();
+}
+
+bool Link::check_peer_left() {
+  std::array<pollfd, 2> ends = {
+      {{.fd = socket_.get(), .events = POLLRDHUP}, {.fd = process_.get(), .events = POLLIN}}};
+  peer_left_ = peer_left_ || poll(ends.data(), ends.size(), 0) > 0;
+  return peer_left_;
 }
 
 }  // namespace torch_pjrt::transport

@@ -51,6 +51,8 @@ class Link {
   // Both leave what the peer has already written readable.
   std::optional<std::string> peer_abort() const;
   bool peer_left() const { return peer_left_; }
+  // Asks the kernel, where peer_left() only remembers the latest answer.
+  bool check_peer_left();
 
   // Between these two, the peer's activity wakes a poll of `watched`. Look at the rings once more
   // before polling.

@@ -46,6 +46,11 @@ Operation::Operation(const Collective& collective, int64_t rank, const Dims& mem
     header_.elements = sum_of(collective.counts);
     header_.shares_hash = HashWords()(collective.counts);
   }
+  for (int64_t peer = 0; peer < std::ssize(collective.received_counts); ++peer) {
+    header_.balance += HashWords()({rank, peer, collective.counts[peer]}) -
+                       HashWords()({peer, rank, collective.received_counts[peer]});
+  }
+  balance_ = header_.balance;
   peers_[rank] = {true, true};
   plan(input, output);
 }
@@ -180,6 +185,7 @@ bool Operation::greet(int64_t peer, Link& link) {
   if (!state.header_received &&
       link.read(kLane, std::as_writable_bytes(std::span(&theirs, 1))) != 0) {
     check(peer, theirs);
+    balance_ += theirs.balance;
     moved = state.header_received = true;
   }
   return moved;
@@ -225,7 +231,9 @@ Dims Operation::needed(const Links& links) const {
     if (peer == rank_) continue;
     const bool greeted = peers_[peer].header_sent && peers_[peer].header_received;
     const bool holds_up_reduction = !phase.reduced.empty() && links[peer]->arrived(kLane).empty();
-    if (!greeted || holds_up_reduction || !phase.outgoing[peer].empty() ||
+    // Two others disagree, and will abort the group with the details.
+    const bool doomed = balance_ != 0 && absent().empty();
+    if (!greeted || doomed || holds_up_reduction || !phase.outgoing[peer].empty() ||
         !phase.incoming[peer].empty()) {
       ranks.push_back(peer);
     }

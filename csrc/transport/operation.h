@@ -38,6 +38,8 @@ class Operation {
     // For all-to-all: what the sender has for the receiver, and what it expects in return.
     int64_t offered;
     int64_t expected;
+    // And a hash of all its counts, such that the ranks' add up to zero if every pair agrees.
+    uint64_t balance;
   };
   struct Peer {
     bool header_sent = false;
@@ -62,6 +64,7 @@ class Operation {
   int64_t rank_;
   const Dims& members_;
   Header header_;
+  uint64_t balance_ = 0;
   std::vector<Peer> peers_;
   std::deque<Phase> phases_;
 };

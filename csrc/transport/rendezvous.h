@@ -2,6 +2,7 @@
 // socket, which means the same host and network namespace; any other pair gets a relay.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 
@@ -17,6 +18,11 @@ struct Membership {
   Dims members;
   std::chrono::milliseconds timeout;
 };
+
+// A timeout that means "never" would overflow the clock.
+inline std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
+  return std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+}
 
 // How ranks that have not met reach each other.
 struct Meeting {

@@ -1,17 +1,33 @@
 """Everything that importing the package does to torch. None of it loads the plugin."""
 
 import atexit
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_pjrt import _C, device_module, distributed, patches, plugin, steps
 
+_UNUSED_PRIORITY = 37
+
 
 def register_with_torch() -> None:
     _C.set_plugin_chooser(plugin.choose)
     torch._register_device_module("xla", device_module)
     register_optimizer_step_post_hook(steps.after_optimizer_step)
+    torch.serialization.register_package(_UNUSED_PRIORITY, _tag_storage, _restore_storage)
     distributed.register()
     patches.apply()
-    atexit.register(steps.finish_process)
+    atexit.register(steps.at_exit)
+
+
+def _tag_storage(storage: Any) -> str | None:
+    return "xla:0" if storage.device.type == "xla" else None
+
+
+def _restore_storage(storage: Any, location: str) -> torch.UntypedStorage | None:
+    """Serves torch.load(map_location="xla")."""
+    if location.partition(":")[0] != "xla":
+        return None
+    on_host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return on_host.to(location).untyped_storage()

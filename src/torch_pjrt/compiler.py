@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
 from torch_pjrt import _C
@@ -23,7 +24,7 @@ _STORAGE_WORDS = ("as_strided", "storage", "resize")
 
 def openxla(module: GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
     if not _needs_aot_autograd(module):
-        run = _BoxedGraph(module)
+        run = _BoxedGraph(module, tracks_views=True)
         return lambda *arguments: run(list(arguments))
     kept = _return_collectives(module)
     backend = aot_autograd(fw_compiler=_compile_half, keep_inference_input_mutations=True)
@@ -34,20 +35,23 @@ def openxla(module: GraphModule, example_inputs: Sequence[object]) -> Callable[.
 
 
 def _compile_half(module: GraphModule, _example_inputs: object) -> "_BoxedGraph":
-    return _BoxedGraph(module)
+    return _BoxedGraph(module, tracks_views=False)  # AOTAutograd sees to that.
 
 
 class _BoxedGraph:
     """Appends one template, or, where none could stand for the graph, records it op by op."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, tracks_views: bool) -> None:
         self._boxed_call = True  # On the instance, where functools.wraps finds it.
         self._module = module
         self._graph = None
         if _can_capture(module):
+            _LazyGraphModule.force_recompile(module)  # Else its first call prints any error.
             inputs = module.graph.find_nodes(op="placeholder")
             targets = " ".join(str(node.target) for node in module.graph.nodes)
-            self._graph = _C.CompiledGraph(len(inputs), any(w in targets for w in _STORAGE_WORDS))
+            self._graph = _C.CompiledGraph(
+                len(inputs), any(w in targets for w in _STORAGE_WORDS), tracks_views
+            )
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
         outputs = self._graph(arguments, self._trace) if self._graph else None
@@ -102,6 +106,16 @@ def _can_capture(module: GraphModule) -> bool:
             return False
         if node.op == "placeholder":
             continue
+        if node.op == "get_attr" and isinstance(
+            operator.attrgetter(str(node.target))(module), torch.Tensor
+        ):
+            # Any other is live state, such as an optimizer's, which capturing must not touch.
+            if any(
+                user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users
+            ):
+                return False
+            constants.add(node)
+            continue
         if all(tensor.device.type == "xla" for tensor in _tensors_of(node)):
             continue
         if not constants.issuperset(node.all_input_nodes) or _is_random(node):
@@ -114,7 +128,7 @@ def _is_random(node: Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return node.op != "get_attr" and node.target not in (torch.tensor, operator.getitem)
+        return node.target not in (torch.tensor, operator.getitem)
     overloads = (getattr(packet, overload) for overload in packet.overloads())
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 

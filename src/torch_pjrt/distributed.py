@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -59,7 +58,7 @@ def _create_for_c10d(group: c10d._DistributedBackendOptions, _options: object) -
     return _create(group.store, name, group.group_rank, members, group.timeout)
 
 
-def _job_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+def _connect_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     if (path := settings.text(STORE_VARIABLE)) is not None:
         store = dist.FileStore(path)
         store.set_timeout(timeout)
@@ -71,7 +70,8 @@ def _job_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     return next(dist.rendezvous("env://", rank, world_size, timeout=timeout))[0]  # type: ignore[no-any-return]
 
 
-def _attempt() -> str:
+def attempt() -> str:
+    """A prefix for keys, since the store outlives a restart."""
     return f"attempt {settings.text('TORCHELASTIC_RESTART_COUNT') or 0}"
 
 
@@ -83,23 +83,27 @@ def _rendezvous(
     world_size = int(given.get("world_size", -1))
     world_size = world_size if world_size > 0 else ranks.world_size()
     # The store outlives both a destroyed group and a restart, and Gloo would trust its old keys.
-    prefix = f"{_attempt()} init {next(_inits)}"
-    yield dist.PrefixStore(prefix, _job_store(rank, world_size, timeout)), rank, world_size
+    prefix = f"{attempt()} init {next(_inits)}"
+    yield dist.PrefixStore(prefix, _connect_store(rank, world_size, timeout)), rank, world_size
 
 
 @functools.cache
-def _own_store() -> dist.Store:
-    if dist.is_initialized() and settings.text(STORE_VARIABLE) is None:
-        return dist.distributed_c10d._get_default_store()
-    return _job_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
+def job_store() -> dist.Store:
+    """A store that all ranks share, with or without a process group."""
+    if dist.is_initialized():
+        default = dist.distributed_c10d._get_default_store()
+        if settings.text(STORE_VARIABLE) is None:
+            return default
+        return _connect_store(ranks.rank(), ranks.world_size(), default.timeout)
+    return _connect_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
 
 
 @functools.cache
-def _own_group(members: tuple[int, ...], purpose: str) -> dist.ProcessGroup:
-    name, rank = f"{purpose} {list(members)}", members.index(ranks.rank())
-    store = dist.PrefixStore(name, _own_store())
+def _own_group(members: tuple[int, ...]) -> dist.ProcessGroup:
+    name, rank = f"ranks {list(members)}", members.index(ranks.rank())
+    store = dist.PrefixStore(name, job_store())
     group = dist.ProcessGroup(store, rank, len(members))
-    backend = _create(store, name, rank, members, default_pg_timeout)
+    backend = _create(store, name, rank, members, job_store().timeout)
     for device in ("xla", "cpu"):
         group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
     group._set_default_backend(group.BackendType.CUSTOM)
@@ -107,26 +111,14 @@ def _own_group(members: tuple[int, ...], purpose: str) -> dist.ProcessGroup:
     return group
 
 
-def group_of(members: Sequence[int], purpose: str = "ranks") -> dist.ProcessGroup:
+def group_of(members: Sequence[int]) -> dist.ProcessGroup:
     """A group of these ranks that needs no init_process_group, and outlives any that is made.
 
     The first call waits for the other members. Functional collectives find it by its name.
     """
-    group = _own_group(tuple(members), purpose)
+    group = _own_group(tuple(members))
     try:
         c10d._resolve_process_group(group.group_name)
     except RuntimeError:  # New, or forgotten with all the others by destroy_process_group.
         c10d._register_process_group(group.group_name, group)
     return group
-
-
-def find_pair(name: str, end: int) -> list[int]:
-    """The ranks that call this under `name` as end 0 and as end 1. Waits for the other."""
-    store, keys = _own_store(), [f"{_attempt()} {name} end {each}" for each in range(2)]
-    store.set(keys[end], str(ranks.rank()))
-    deadline = time.monotonic() + default_pg_timeout.total_seconds()
-    while not store.check(keys):  # A blocking wait would hold the store against other threads.
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"no rank took the other end of {name} in {default_pg_timeout}")
-        time.sleep(0.01)
-    return [int(store.get(key)) for key in keys]

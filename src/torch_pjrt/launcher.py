@@ -63,5 +63,5 @@ def _run_rank(
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             steps.note_failure()
-        raise
+            raise
     steps.finish_process()  # A forked process runs no exit handlers.

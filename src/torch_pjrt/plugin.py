@@ -1,7 +1,6 @@
 """Chooses the PJRT plugin and its options, when the device is first used."""
 
 import importlib.util
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ class Plugin(NamedTuple):
     client_options: dict[str, settings.Option]
     compile_options: dict[str, settings.Option]
     cpu_kernels: bool
+    environment: dict[str, str]
 
 
 def device_type() -> str:
@@ -38,14 +38,12 @@ def choose() -> Plugin:
         )
     if kind == "LIBRARY" and path is None:
         raise RuntimeError("PJRT_DEVICE=LIBRARY needs the plugin's file in PJRT_LIBRARY_PATH")
-    # The plugin takes these two from the environment only.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("PJRT_NPROC", str(ranks.cores_per_rank()))
     return Plugin(
         path or _cpu_library(),
         {"cpu_device_count": 1} if kind == "CPU" else {},
         _COMPILE_OPTIONS | settings.options("TORCH_PJRT_COMPILE_OPTIONS"),
         settings.flag("TORCH_PJRT_CPU_KERNELS", default=True),
+        {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_rank())},
     )
 
 

@@ -44,5 +44,16 @@ def note_failure() -> None:
 def finish_process() -> None:
     """Gives the peers their collectives, and lets the plugin finish before it is torn down."""
     failed = _failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
-    _C.close_all_groups(failed)
-    _C.wait(not failed)
+    try:
+        _C.close_all_groups(failed)
+    finally:
+        _C.wait(not failed)
+
+
+def at_exit() -> None:
+    """A failure that no read or sync has raised must not pass for success."""
+    try:
+        finish_process()
+    except (RuntimeError, IndexError) as error:
+        print(f"torch-pjrt: work that was never waited for failed: {error}", file=sys.stderr)
+        _C.fail_at_exit()

@@ -12,6 +12,8 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> An
     """A copy of `data`, with containers of the same types, and each tensor changed."""
     if isinstance(data, torch.Tensor):
         return change(data)
+    if isinstance(data, torch.nn.utils.rnn.PackedSequence):  # Its sizes stay on the CPU.
+        return type(data)(change(data[0]), data[1], *map_tensors(change, tuple(data[2:])))
     if isinstance(data, list | tuple):
         items = [map_tensors(change, item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)

@@ -1,6 +1,8 @@
 """Every call of torch.distributed. Those that Dynamo can trace run in both modes."""
 
 import math
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -225,7 +227,7 @@ def test_coalesced_forms():
     dist.all_gather_coalesced(lists, pair)
     dist.all_reduce_coalesced(pair)
     joined = blank(WORLD * 2)
-    with dist._coalescing_manager():
+    with dist._coalescing_manager(device=joined.device):
         dist.all_gather_into_tensor(joined, pair[0])
     same(lists, [[of(r, 2), of(r, 5)] for r in range(WORLD)])
     same((pair[1], joined), (everyone(5).sum(0), everyone(2).sum(0).repeat(WORLD)))
@@ -370,3 +372,19 @@ def test_bad_arguments_raise_at_the_call_and_leave_the_group_usable():
     x = mine()
     dist.all_reduce(x)
     same(x, everyone().sum(0))
+
+
+@on_ranks(2)
+def test_a_receive_can_be_polled():
+    peer, received = 1 - dist.get_rank(), blank(6)
+    with pytest.raises(ValueError, match="expanded"):
+        dist.irecv(blank(1).expand(6), peer)
+    work = dist.irecv(received, peer)
+    assert not work.is_completed()
+    with pytest.raises(RuntimeError, match="no message came within 50 ms"):
+        work.wait(timedelta(milliseconds=50))
+    dist.barrier()
+    dist.send(mine(), peer)
+    while not work.is_completed():
+        time.sleep(0.01)
+    same(received, of(peer))

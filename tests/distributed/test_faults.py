@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import same
+from support import same, torchrun
 from support.ranks import on_ranks, run_ranks
 from support.values import blank, mine
 
@@ -37,6 +37,8 @@ def lose_rank_one():
     assert time.monotonic() - start < 5
     with pytest.raises(RuntimeError, match="rank 1 died"):
         dist.barrier()
+    with pytest.raises(RuntimeError, match="rank 1 died"):
+        dist.new_group()
     same(kept * 2, (mine() + 1) * 2)
 
 
@@ -90,6 +92,11 @@ DISAGREEMENTS = {
     ),
     "size": (lambda odd: dist.all_reduce(mine(0 if odd else 6)), "of 0 ", "of 6 "),
     "root": (lambda odd: dist.broadcast(mine(), 2 if odd else 0), "root 2", "root 0"),
+    "split": (
+        lambda odd: dist.all_to_all_single(blank(3 + odd), mine(3), [1, 1 + odd, 1], [1, 1, 1]),
+        "sending 1",
+        "expecting 2",
+    ),
     "call": (
         lambda odd: dist.barrier() if odd else dist.all_reduce(mine()),
         "barrier",
@@ -143,3 +150,15 @@ def test_a_collective_that_cannot_run_aborts_its_group_on_every_rank():
     with pytest.raises(RuntimeError, match="failed to compile"):
         reduce_and_read()
     assert torch.ones(1).to("xla").item() == 1
+
+
+def test_a_fault_that_nothing_waits_for_fails_the_process(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('xla')\n"
+        "dist.all_reduce(torch.ones(1 + dist.get_rank(), device='xla'))\n"
+        "dist.destroy_process_group()\n"
+    )
+    done = torchrun(2, tmp_path / "job.py", check=False)
+    assert done.returncode != 0
+    assert "ranks disagree" in done.stderr

@@ -1,53 +1,41 @@
 """`xm.send` and `xm.recv`, which name a channel and no peer.
 
-The two ends of a channel find each other through the store on first use, and keep it for good.
+A channel is a tag in the group of all ranks, and belongs to the two ranks that first use it. Until
+its receiver has made itself known, a message goes to every other rank, since waiting for the
+receiver would deadlock a ring.
 """
 
-import functools
-from concurrent.futures import Future, ThreadPoolExecutor
-
 import torch
-import torch.distributed as dist
 
-from torch_pjrt import distributed
+from torch_pjrt import distributed, ranks
 
 __all__ = ["recv", "send"]
 
-
-@functools.cache
-def _connected(channel_id: int, end: int) -> dist.ProcessGroup:
-    """The sender is end 0, and rank 0 of the group."""
-    name = f"channel {channel_id}"
-    return distributed.group_of(distributed.find_pair(name, end), name)
+_receivers: dict[int, int] = {}
+_senders: dict[int, int] = {}
 
 
-class _Sender:
-    """Holds messages back on a thread until the receiver appears, which may be sending itself."""
-
-    def __init__(self, channel_id: int) -> None:
-        self._channel_id = channel_id
-        self._thread = ThreadPoolExecutor(1, f"xla channel {channel_id}")
-        self._latest: Future[object] = self._thread.submit(_connected, channel_id, 0)
-
-    def send(self, value: torch.Tensor) -> None:
-        if self._latest.done():
-            self._latest.result()
-            self._record(value)
-        else:
-            self._latest = self._thread.submit(self._record, value.clone())
-
-    def _record(self, value: torch.Tensor) -> None:
-        _connected(self._channel_id, 0).send([value], 1, 0).wait()
-
-
-_sender = functools.cache(_Sender)
+def _key(channel_id: int) -> str:
+    return f"{distributed.attempt()} receiver of channel {channel_id}"
 
 
 def send(value: torch.Tensor, channel_id: int) -> torch.Tensor:
-    _sender(channel_id).send(value.detach())
+    group, store = distributed.group_of(range(ranks.world_size())), distributed.job_store()
+    if channel_id not in _receivers and store.check([_key(channel_id)]):
+        _receivers[channel_id] = int(store.get(_key(channel_id)))
+    others = [rank for rank in range(group.size()) if rank != group.rank()]
+    for rank in [_receivers[channel_id]] if channel_id in _receivers else others:
+        group.send([value.detach()], rank, channel_id).wait()
     return value
 
 
 def recv(output: torch.Tensor, channel_id: int) -> torch.Tensor:
-    _connected(channel_id, 1).recv([output.detach()], 0, 0).wait()
+    group = distributed.group_of(range(ranks.world_size()))
+    if channel_id in _senders:
+        group.recv([output.detach()], _senders[channel_id], channel_id).wait()
+    else:
+        distributed.job_store().set(_key(channel_id), str(group.rank()))
+        work = group.recv_anysource([output.detach()], channel_id)
+        work.wait()
+        _senders[channel_id] = work._source_rank()
     return output
