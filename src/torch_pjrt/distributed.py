@@ -94,7 +94,7 @@ def job_store() -> dist.Store:
         default = dist.distributed_c10d._get_default_store()
         if settings.text(STORE_VARIABLE) is None:
             return default
-        return _connect_store(ranks.rank(), ranks.world_size(), default.timeout)
+        return _connect_store(ranks.rank(), ranks.world_size(), default.timeout)  # type: ignore[attr-defined]
     return _connect_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
 
 
@@ -103,7 +103,7 @@ def _own_group(members: tuple[int, ...]) -> dist.ProcessGroup:
     name, rank = f"ranks {list(members)}", members.index(ranks.rank())
     store = dist.PrefixStore(name, job_store())
     group = dist.ProcessGroup(store, rank, len(members))
-    backend = _create(store, name, rank, members, job_store().timeout)
+    backend = _create(store, name, rank, members, job_store().timeout)  # type: ignore[attr-defined]
     for device in ("xla", "cpu"):
         group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
     group._set_default_backend(group.BackendType.CUSTOM)
