@@ -243,12 +243,12 @@ def test_graph_breaks_stay_in_one_program():
 @pytest.mark.filterwarnings("ignore:.*has no xla lowering")
 def test_a_graph_with_a_fallback_runs_it_once_a_call():
     def function(x):
-        return x.add_(1).digamma() * 2
+        return x.add_(1).igamma(x) * 2
 
     x, on_device, run = torch.ones(3), torch.ones(3).to("xla"), compiled(function)
     for _ in range(2):
         same(run(on_device), function(x))
-    assert counter("aten::digamma") == 2
+    assert counter("aten::igamma") == 2
 
 
 def test_a_custom_op_runs_on_every_call():

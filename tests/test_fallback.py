@@ -22,9 +22,9 @@ def test_a_fallback_is_counted_and_warns_once_at_the_users_line():
 def test_a_fallback_writes_through_views_and_resizes_outputs():
     def program(device):
         x = torch.arange(1.0, 13).view(3, 4).to(device)
-        x[:, 1].lgamma_()
+        x[:, 1].igamma_(x[:, 2])
         out = torch.empty(0, device=device)
-        return x, torch.digamma(x.t(), out=out), out, x.sort(0, descending=True), x[x > 5]
+        return x, torch.special.airy_ai(x.t(), out=out), out, x.unique(dim=0)
 
     same(program("xla"), program("cpu"))
 
@@ -41,6 +41,6 @@ def test_a_fallback_keeps_running_statistics():
 def test_a_fallback_checks_devices_and_overlap():
     x = torch.ones(4, device="xla")
     with pytest.raises(RuntimeError, match="same device"):
-        torch.hypot(x, torch.ones(4))
+        torch.igamma(x, torch.ones(4))
     with pytest.raises(RuntimeError, match="single memory location"):
-        x[1:].hypot_(x[:-1])
+        x[1:].igamma_(x[:-1])

@@ -94,7 +94,7 @@ def test_dropout_draws_a_fresh_mask_without_compiling(dropout):
 
 
 @pytest.mark.filterwarnings("ignore:.*has no xla lowering")
-def test_ops_that_run_on_the_host_follow_the_device_generator():
+def test_other_samplers_follow_the_device_generator():
     samples = []
     for seed in (4, 4, 5):
         torch.xla.manual_seed(seed)

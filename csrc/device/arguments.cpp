@@ -22,6 +22,7 @@ thread_local uint32_t foreach_family = 0;
 
 at::Scalar value_of(const at::Tensor& host) {
   if (host.scalar_type() == at::kDouble && !host.is_neg()) return *host.const_data_ptr<double>();
+  if (host.scalar_type() == at::kFloat && !host.is_neg()) return *host.const_data_ptr<float>();
   return host.item();
 }
 
@@ -64,7 +65,7 @@ class Describer {
         state = value.isTensor() ? at::native::update_result_type_state(value.toTensor(), state)
                                  : at::native::update_result_type_state(value.toScalar(), state);
       }
-      return at::native::result_type(state);
+      return promoted_.empty() ? at::kLong : at::native::result_type(state);
     } catch (const c10::Error&) {
       return at::kLong;
     }
@@ -192,6 +193,7 @@ ops::Signature describe(const c10::OperatorHandle& op, const std::vector<Role>& 
   for (size_t i = 0; i < values.size(); ++i) {
     signature.arguments.push_back(
         describer.describe(op.schema().arguments()[i], roles[i], values[i]));
+    signature.outs += op.schema().arguments()[i].is_out() ? 1 : 0;
   }
   signature.common = to_dtype(describer.promoted());
   signature.floating = is_inexact(signature.common)

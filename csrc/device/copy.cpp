@@ -28,7 +28,7 @@ bool can_share(const at::Tensor& to, const at::Tensor& from) {
 void record_copy(const at::Tensor& to, const at::Tensor& from) {
   static auto* const op =
       new LoweredOp(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""),
-                    ops::lowerings().entries().at("copy_"));
+                    &ops::lowerings().entries().at("copy_"));
   torch::jit::Stack stack = {to, from, false};
   op->record(stack);
 }

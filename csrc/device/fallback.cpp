@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
-#include <torch/library.h>
 
 #include <mutex>
 #include <set>
@@ -70,16 +69,6 @@ void write_back(const HostRun& run) {
   }
 }
 
-// Some composite kernels are withheld from the xla key for the sake of backends without views.
-void fall_back_unless_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-  } else {
-    fall_back(op, stack);
-  }
-}
-
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -117,10 +106,6 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     TORCH_WARN(op.operator_name(), " has no xla lowering for these arguments, so it runs on the ",
                "CPU, which ends the program being recorded");
   }
-}
-
-TORCH_LIBRARY_IMPL(_, XLA, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_unless_composite>());
 }
 
 }  // namespace torch_pjrt::device

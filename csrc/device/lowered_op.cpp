@@ -1,5 +1,6 @@
 #include "device/lowered_op.h"
 
+#include <ATen/native/IndexingUtils.h>
 #include <ATen/native/Resize.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -7,7 +8,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <forward_list>
 
+#include "device/decomposition.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/tensor.h"
@@ -18,8 +21,31 @@
 namespace torch_pjrt::device {
 namespace {
 
-void upload_host_indices(c10::IValue& indices) {
-  indices = map_tensors(indices, [](const at::Tensor& index) {
+bool is_mask(const c10::IValue& index) {
+  return index.isTensor() && index.toTensor().defined() &&
+         (index.toTensor().scalar_type() == at::kBool ||
+          index.toTensor().scalar_type() == at::kByte);
+}
+
+// Takes (self, indices, values...). Writing one value under one mask needs no count of its
+// elements; any other mask is read, and replaced by its positions.
+void prepare_indices(std::span<c10::IValue> arguments) {
+  const c10::ArrayRef<c10::IValue> indices = arguments[1].toListRef();
+  const auto is_given = [](const c10::IValue& index) {
+    return index.isTensor() && index.toTensor().defined();
+  };
+  const bool fills = arguments.size() > 3 && arguments[2].toTensor().numel() == 1 &&
+                     std::ranges::count_if(indices, is_given) == 1;
+  if (!fills && std::ranges::any_of(indices, is_mask) &&
+      std::ssize(indices) <= arguments[0].toTensor().dim()) {
+    c10::List<std::optional<at::Tensor>> expanded;
+    for (const at::Tensor& index :
+         at::native::expandTensors(arguments[0].toTensor(), arguments[1].toOptionalTensorList())) {
+      expanded.push_back(index.defined() ? std::optional(index) : std::nullopt);
+    }
+    arguments[1] = expanded;
+  }
+  arguments[1] = map_tensors(arguments[1], [](const at::Tensor& index) {
     return index.is_cpu() && index.dim() != 0 ? to_device(index) : index;
   });
 }
@@ -62,34 +88,36 @@ void record_node(const graph::TemplatePtr& pattern, std::span<const graph::Place
   if (length == graph::Length::kCutNow) runtime.cut();
 }
 
-LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering& lowering)
+LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering)
     : op_(std::move(op)),
       lowering_(lowering),
-      roles_(roles_of(op_.schema(), lowering.traits)),
+      traits_(lowering != nullptr ? lowering->traits : ops::Traits{}),
+      roles_(roles_of(op_.schema(), traits_)),
       calls_(graph::counter("xla::" + op_.operator_name().name.substr(sizeof("aten::") - 1))) {}
 
 void LoweredOp::record(torch::jit::Stack& stack) {
   graph::Runtime::get();  // A forked child must raise before a probe hangs it in OpenMP.
-  const size_t first = stack.size() - roles_.size();
-  for (size_t i = 0; i < roles_.size(); ++i) {
-    if (roles_[i] == Role::kIndices) upload_host_indices(stack[first + i]);
+  if (roles_.size() > 1 && roles_[1] == Role::kIndices) {
+    prepare_indices(std::span(stack).last(roles_.size()));
   }
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, roles_.size());
   thread_local Words signature;
   Arguments arguments(op_, roles_, values, signature);
+  if (lowering_ == nullptr) {  // A decomposition computes with its numbers, and branches on them.
+    for (const graph::Scalar& scalar : arguments.scalars) signature.push_back(scalar.bits);
+    arguments.scalars.clear();
+  }
   const std::shared_ptr<const Recipe> recipe = recipes_.find_or_make(signature, [&] {
-    return std::make_shared<const Recipe>(make_recipe(op_, lowering_, roles_, values, arguments));
+    return std::make_shared<const Recipe>(
+        lowering_ != nullptr ? make_recipe(op_, *lowering_, roles_, values, arguments)
+                             : decomposed_recipe(op_, values));
   });
   if (recipe->runs_on_cpu) {
     fall_back(op_, &stack);
     return;
   }
-  if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, lowering_.traits);
+  if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, traits_);
   if (has_overlap(*recipe, arguments)) probe_overlap(op_, values);
-  if (arguments.generator != nullptr) {
-    arguments.scalars.push_back(
-        random_key_scalar(arguments.generator->toOptional<at::Generator>()));
-  }
 
   auto& tensors = arguments.tensors;
   for (const auto& [position, geometry] : recipe->resizes) {
@@ -99,18 +127,7 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   c10::SmallVector<at::Tensor, 3> made;
   for (const graph::Geometry& geometry : recipe->new_tensors) made.push_back(new_tensor(geometry));
   for (const at::Tensor& tensor : made) tensors.push_back(&tensor);
-
-  if (const graph::TemplatePtr& pattern = recipe->pattern) {
-    c10::SmallVector<graph::Place, 8> operands;
-    for (size_t i : recipe->reads) {
-      operands.push_back(place_of(*tensors[i], pattern->operands[operands.size()]));
-    }
-    c10::SmallVector<graph::Place, 4> results;
-    for (size_t i : recipe->writes) {
-      results.push_back(place_of(*tensors[i], pattern->results[results.size()]));
-    }
-    record_node(pattern, operands, arguments.scalars, results);
-  }
+  if (recipe->pattern) append(*recipe, arguments);
   calls_.fetch_add(1, std::memory_order_relaxed);
 
   c10::SmallVector<at::Tensor, 3> returns;
@@ -119,6 +136,56 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   }
   torch::jit::drop(stack, roles_.size());
   for (at::Tensor& tensor : returns) stack.emplace_back(std::move(tensor));
+}
+
+void LoweredOp::append(const Recipe& recipe, Arguments& arguments) const {
+  const graph::Template& pattern = *recipe.pattern;
+  for (int64_t i = 0; i < recipe.random_keys; ++i) {
+    arguments.scalars.push_back(random_key_scalar(
+        arguments.generator != nullptr ? arguments.generator->toOptional<at::Generator>()
+                                       : std::nullopt));
+  }
+  c10::SmallVector<graph::Place, 8> operands;
+  for (size_t i : recipe.reads) {
+    operands.push_back(place_of(*arguments.tensors[i], pattern.operands[operands.size()]));
+  }
+  std::forward_list<graph::Storage> constants;
+  for (const graph::Held& constant : recipe.constants) {
+    graph::Tape& tape = graph::Runtime::get().tape();
+    const graph::Geometry& view = pattern.operands[operands.size()];
+    operands.push_back({&constants.emplace_front(view.extent, tape), 0});
+    tape.write(operands.back(), view, constant.get());
+  }
+  c10::SmallVector<graph::Place, 4> results;
+  for (size_t i : recipe.writes) {
+    results.push_back(place_of(*arguments.tensors[i], pattern.results[results.size()]));
+  }
+  record_node(recipe.pattern, operands, arguments.scalars, results);
+}
+
+void LoweredOp::record_each(torch::jit::Stack& stack) {
+  const torch::jit::Stack given = torch::jit::pop(stack, roles_.size());
+  const size_t count = given[0].toListRef().size();
+  for (const c10::IValue& value : given) {
+    const size_t length = value.isList() ? value.toListRef().size() : 0;
+    TORCH_CHECK(length == count || length == 0, op_.operator_name(), ": expected lists of ", count,
+                " tensors, got one of ", length);
+  }
+  torch::jit::Stack single = given;
+  for (c10::IValue& value : single) {
+    if (value.isList() && !value.toListRef().empty()) value = c10::List<at::Tensor>({at::Tensor()});
+  }
+  const ForeachScope scope;
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t position = 0; position < given.size(); ++position) {
+      if (!given[position].isList() || given[position].toListRef().empty()) continue;
+      single[position].toList().set(0, given[position].toListRef()[i]);
+    }
+    stack.insert(stack.end(), single.begin(), single.end());
+    record(stack);
+    const at::Tensor& updated = given[0].toListRef()[i].toTensor();
+    if (!updated.is_inference()) updated.unsafeGetTensorImpl()->bump_version();
+  }
 }
 
 }  // namespace torch_pjrt::device

@@ -8,20 +8,24 @@
 
 namespace torch_pjrt::device {
 
-// The xla kernel of one ATen overload that has a lowering.
+// The xla kernel of one ATen overload that has a lowering, or else a decomposition.
 class LoweredOp final : public c10::OperatorKernel {
  public:
-  LoweredOp(c10::OperatorHandle op, const ops::Lowering& lowering);
+  LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering);
 
   void record(torch::jit::Stack& stack);
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
-    record(*stack);
+    traits_.per_tensor ? record_each(*stack) : record(*stack);
   }
 
  private:
+  void record_each(torch::jit::Stack& stack);
+  void append(const Recipe& recipe, Arguments& arguments) const;
+
   c10::OperatorHandle op_;
-  const ops::Lowering& lowering_;
+  const ops::Lowering* lowering_;
+  ops::Traits traits_;
   std::vector<Role> roles_;
   graph::Counter& calls_;
   WordCache<std::shared_ptr<const Recipe>> recipes_;

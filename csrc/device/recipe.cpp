@@ -77,31 +77,6 @@ bool is_refused(const ops::Traits& traits, const ops::Signature& signature) {
          (traits.accepts && !traits.accepts(signature));
 }
 
-// Fills in what the op returns, and gives every tensor's geometry after the call.
-std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe,
-                                          ops::Signature& signature) {
-  std::vector<graph::Geometry> geometries;
-  for (const HostRun::Pair& pair : run.pairs()) {
-    const bool resized = pair.stand_in.sizes() != pair.original.sizes();
-    geometries.push_back(geometry_of(resized ? pair.stand_in : pair.original));
-    if (resized) recipe.resizes.push_back({geometries.size() - 1, geometries.back()});
-  }
-  for (const c10::IValue& returned : run.returns()) {
-    std::optional<size_t> tensor;
-    if (returned.isTensor() && returned.toTensor().defined()) {
-      tensor = run.position_of(returned.toTensor()).value_or(geometries.size());
-      if (tensor == geometries.size()) {
-        geometries.push_back(geometry_of(returned.toTensor()));
-        recipe.new_tensors.push_back(geometries.back());
-      }
-    }
-    recipe.returns.push_back(tensor);
-    signature.results.push_back(tensor ? std::optional(geometries[*tensor].type()) : std::nullopt);
-    if (tensor && geometries[*tensor].extent != 0) recipe.writes.push_back(*tensor);
-  }
-  return geometries;
-}
-
 // Lowers the call once into a scratch program, to learn what it reads and what else it writes.
 graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments,
                                  const std::vector<graph::Geometry>& geometries, Recipe& recipe) {
@@ -114,7 +89,10 @@ graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments
   for (const graph::Scalar& scalar : arguments.scalars) {
     scalars.push_back(scratch.builder.parameter({scalar.dtype, {}}));
   }
-  if (arguments.generator != nullptr) scalars.push_back(scratch.builder.integer(0));
+  if (arguments.generator != nullptr) {
+    scalars.push_back(scratch.builder.integer(0));
+    recipe.random_keys = 1;
+  }
   ops::Call call(bound.signature, scratch, tensors, scalars);
   const Ops values = bound.results_of(call);
 
@@ -132,6 +110,7 @@ graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments
                              is_argument && arguments.tensors[i]->is_neg()});
     bound.targets.back().fit(values[bound.targets.size() - 1]);
   }
+  if (recipe.writes.empty()) return nullptr;
   bound.reads = recipe.reads;
   pattern.emit = std::move(bound);
   return std::make_shared<const graph::Template>(std::move(pattern));
@@ -153,7 +132,7 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
   };
   const auto on_cpu = [&](const at::Tensor& tensor, const c10::Argument& /*argument*/) {
     const int64_t count = geometry_of(tensor).extent / static_cast<int64_t>(tensor.itemsize());
-    return at::full({count}, traits.divides ? 1 : 0, tensor.options().device(at::kCPU))
+    return at::full({count}, traits.probes_ones ? 1 : 0, tensor.options().device(at::kCPU))
         .as_strided(tensor.sizes(), tensor.strides());
   };
   if (bytes > kLargestProbeBytes) {
@@ -162,13 +141,41 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the CPU has the last word.
     }
   }
-  return {op, values, on_cpu, at::detail::createCPUGenerator()};
+  try {
+    return {op, values, on_cpu, at::detail::createCPUGenerator()};
+  } catch (const c10::Error& error) {
+    TORCH_CHECK_WITH(OutOfMemoryError, error.msg().find("DefaultCPUAllocator") == std::string::npos,
+                     "xla out of memory: the tensors of ", op.operator_name(), " are too large");
+    throw;
+  }
 }
 
 void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
   AliasedStandIns zeros(
       [](const at::Tensor& bytes) { return at::zeros(bytes.sizes(), at::kByte); });
   const HostRun run(op, values, zeros, at::detail::createCPUGenerator());
+}
+
+std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe) {
+  std::vector<graph::Geometry> geometries;
+  for (const HostRun::Pair& pair : run.pairs()) {
+    const bool resized = pair.stand_in.sizes() != pair.original.sizes();
+    geometries.push_back(geometry_of(resized ? pair.stand_in : pair.original));
+    if (resized) recipe.resizes.push_back({geometries.size() - 1, geometries.back()});
+  }
+  for (const c10::IValue& returned : run.returns()) {
+    std::optional<size_t> tensor;
+    if (returned.isTensor() && returned.toTensor().defined()) {
+      tensor = run.position_of(returned.toTensor()).value_or(geometries.size());
+      if (tensor == geometries.size()) {
+        geometries.push_back(geometry_of(returned.toTensor()));
+        recipe.new_tensors.push_back(geometries.back());
+      }
+    }
+    recipe.returns.push_back(tensor);
+    if (tensor && geometries[*tensor].extent != 0) recipe.writes.push_back(*tensor);
+  }
+  return geometries;
 }
 
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
@@ -179,9 +186,12 @@ Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
     if (is_refused(lowering.traits, bound.signature)) return {.runs_on_cpu = true};
     Recipe recipe;
     std::tie(recipe.lowest_scalar, recipe.highest_scalar) = range_of(bound.signature.common);
-    const auto geometries =
-        plan_returns(probe(op, values, lowering.traits), recipe, bound.signature);
-    if (!recipe.writes.empty()) {
+    const auto geometries = plan_returns(probe(op, values, lowering.traits), recipe);
+    for (const std::optional<size_t>& tensor : recipe.returns) {
+      bound.signature.results.push_back(tensor ? std::optional(geometries[*tensor].type())
+                                               : std::nullopt);
+    }
+    if (!recipe.writes.empty() || recipe.returns.empty()) {
       recipe.pattern = make_template(std::move(bound), arguments, geometries, recipe);
     }
     return recipe;

@@ -5,6 +5,7 @@
 
 #include "device/arguments.h"
 #include "device/on_host.h"
+#include "graph/value.h"
 
 namespace torch_pjrt::device {
 
@@ -24,6 +25,9 @@ struct Recipe {
   graph::TemplatePtr pattern;
   std::vector<size_t> reads;
   std::vector<size_t> writes;
+  // The operands and scalars that follow the call's own.
+  std::vector<graph::Held> constants;
+  int64_t random_keys = 0;
 
   // The CPU may refuse a scalar outside this range, which no signature shows.
   double lowest_scalar = 0;
@@ -37,6 +41,9 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
 
 // The same with stand-ins that overlap as the arguments do.
 void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values);
+
+// Fills in what the op returns, and gives every tensor's geometry after the call.
+std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe);
 
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
                    const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,

@@ -1,5 +1,5 @@
-// Decides which kernel serves each ATen op. What is not named here or in tensor.cpp and copy.cpp
-// takes PyTorch's composite kernel if it has one, and else the fallback.
+// Decides which kernel serves each ATen op. What has none in this folder takes PyTorch's
+// composite kernel if it has one, else its decomposition, else the fallback.
 #include <ATen/ATen.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
@@ -9,8 +9,11 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <mutex>
 #include <ranges>
+#include <unordered_map>
 
+#include "device/decomposition.h"
 #include "device/fallback.h"
 #include "device/lowered_op.h"
 
@@ -35,9 +38,10 @@ constexpr std::array kDeviceNeutral = {"_reshape_alias",
 
 // They have no input on the device, or give their answer to the host, so running them on the host
 // costs no extra read and is not counted as a fallback.
-constexpr std::array kHostSide = {
-    "arange.start_out",      "equal", "eye.m_out", "eye.out", "linspace.out", "logspace.out",
-    "randperm.generator_out"};
+constexpr std::array kHostSide = {"_assert_async", "_assert_async.msg", "arange.start_out",
+                                  "equal",         "eye.m_out",         "eye.out",
+                                  "linspace.out",  "logspace.out",      "range.out",
+                                  "tril_indices",  "triu_indices"};
 
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -47,6 +51,31 @@ void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const ForeachScope scope;
   run_cpu_kernel(op, stack);
+}
+
+// Null for an op that has no decomposition.
+LoweredOp* decomposed(const c10::OperatorHandle& op) {
+  static auto* const known = new std::unordered_map<c10::OperatorName, std::unique_ptr<LoweredOp>>;
+  static std::mutex mutex;
+  std::unique_lock lock(mutex);
+  if (const auto found = known->find(op.operator_name()); found != known->end())
+    return found->second.get();
+  lock.unlock();  // The question is for Python.
+  auto made = has_decomposition(op) ? std::make_unique<LoweredOp>(op, nullptr) : nullptr;
+  lock.lock();
+  return known->try_emplace(op.operator_name(), std::move(made)).first->second.get();
+}
+
+void run_without_lowering(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  // Some composite kernels are withheld from the xla key for the sake of backends without views.
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    run_cpu_kernel(op, stack);
+  } else if (LoweredOp* kernel = is_being_decomposed(op) ? nullptr : decomposed(op)) {
+    kernel->record(*stack);
+  } else {
+    fall_back(op, stack);
+  }
 }
 
 // Takes the path that the CPU would, so that attention is one op and has the CPU's strides.
@@ -115,7 +144,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
     if (name == "copy_") continue;  // Reached through copy.cpp.
     for (const c10::OperatorHandle& op : forms_of(name, overloads)) {
       library.impl(qualified_name(op).c_str(),
-                   CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, lowering)));
+                   CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering)));
     }
   }
   for (const auto& [name, op] : overloads) {
@@ -130,6 +159,10 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
     library.impl(name, CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
   library.impl("scaled_dot_product_attention", TORCH_FN(attention));
+}
+
+TORCH_LIBRARY_IMPL(_, XLA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_without_lowering>());
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) {

@@ -10,6 +10,7 @@
 #include <atomic>
 
 #include "base/process.h"
+#include "device/errors.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
@@ -27,6 +28,7 @@ class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     graph::Tape& tape = graph::Runtime::get().tape();
+    with_torch_errors([&] { pjrt::memory().check_size(static_cast<int64_t>(bytes)); });
     const uintptr_t address = bytes == 0 ? 0 : next_address_.fetch_add((bytes + 127) / 64 * 64);
     return {reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
             new graph::Storage(static_cast<int64_t>(bytes), tape), &delete_storage, xla_device()};
@@ -87,6 +89,17 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   return at::detail::empty_strided_generic(sizes, strides, &immortal<Allocator>(), kKeys,
                                            checked_options(dtype, layout, device, pinned));
 }
+
+// Autograd's stand-in for a tensor of zeros, which no kernel ever sees.
+at::Tensor zero_tensor(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
+                       std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                       std::optional<bool> pinned) {
+  return at::detail::empty_generic(sizes, &immortal<Allocator>(),
+                                   kKeys.add(c10::DispatchKey::ZeroTensor),
+                                   checked_options(dtype, layout, device, pinned), std::nullopt);
+}
+
+void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 
 Dims row_major_strides(c10::IntArrayRef sizes) {
   Dims strides(sizes.size(), 1);
@@ -202,6 +215,8 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
   c10::SetAllocator(c10::DeviceType::XLA, &immortal<Allocator>());
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
+  library.impl("record_stream", TORCH_FN(record_stream));
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));

@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
+#include "device/errors.h"
 #include "device/tensor.h"
 #include "graph/runtime.h"
 
@@ -15,6 +16,10 @@ void copy_lazy_flags(const at::Tensor& to, const at::Tensor& from) {
   to._set_neg(from.is_neg());
 }
 
+void upload(const graph::Place& place, const graph::Geometry& view, const at::Tensor& host) {
+  with_torch_errors([&] { graph::Runtime::get().upload(place, view, host.const_data_ptr()); });
+}
+
 }  // namespace
 
 at::Tensor to_host(const at::Tensor& tensor) {
@@ -24,11 +29,9 @@ at::Tensor to_host(const at::Tensor& tensor) {
   if (view.extent == 0) return host;
   const graph::Place place = place_of(tensor, view);
   const std::span bytes(static_cast<std::byte*>(host.data_ptr()), view.extent);
-  try {
+  with_torch_errors([&] {
     graph::Runtime::get().download(*place.storage, place.offset * size_of(view.dtype), bytes);
-  } catch (const graph::IndexError& error) {
-    TORCH_CHECK_INDEX(false, error.what());
-  }
+  });
   return host;
 }
 
@@ -38,9 +41,7 @@ at::Tensor to_device(const at::Tensor& host) {
   copy_lazy_flags(tensor, host);
   if (view.extent == 0) return tensor;
   const Type whole{view.dtype, {view.extent / size_of(view.dtype)}};
-  graph::Runtime::get().upload(place_of(tensor, view),
-                               view.dense ? view : graph::Geometry::contiguous(whole),
-                               host.const_data_ptr());
+  upload(place_of(tensor, view), view.dense ? view : graph::Geometry::contiguous(whole), host);
   return tensor;
 }
 
@@ -58,7 +59,7 @@ void write_from_host(const at::Tensor& to, const at::Tensor& host) {
     staged.copy_(host);
   }
   if (view.extent == 0) return;
-  graph::Runtime::get().upload(place_of(to, view), view, staged.const_data_ptr());
+  upload(place_of(to, view), view, staged);
 }
 
 }  // namespace torch_pjrt::device

@@ -22,13 +22,21 @@ void abandon(const Node& node, const std::exception_ptr& error) {
   }
 }
 
+int64_t bytes_of(const Node& node) {
+  int64_t bytes = 0;
+  for (const Geometry& result : node.pattern->results) bytes += result.stored.bytes();
+  return bytes;
+}
+
+using FailureOf = std::function<std::exception_ptr(const Node&)>;
+
 // Returns which nodes have an effect and can still run.
-std::vector<bool> spread_failures(Cut& cut) {
+std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
   const Graph& graph = cut.graph;
   std::vector<bool> effects;
   std::vector<std::exception_ptr> errors(graph.result_count);
   for (const Node& node : graph.nodes) {
-    std::exception_ptr error;
+    std::exception_ptr error = failure_of ? failure_of(node) : nullptr;
     for (Ref ref : graph.operands_of(node)) {
       if (!error) error = is_input(ref) ? cut.inputs[~ref].value->error : errors[ref];
     }
@@ -121,13 +129,22 @@ void pair_donations(Cut& cut) {
   }
 }
 
+void prepare_without(Cut& cut, const FailureOf& failure_of) {
+  std::vector<bool> live = spread_failures(cut, failure_of);
+  mark_live(cut, live);
+  compact(cut, live);
+  pair_donations(cut);
+}
+
 }  // namespace
 
-void Cut::prepare() {
-  std::vector<bool> live = spread_failures(*this);
-  mark_live(*this, live);
-  compact(*this, live);
-  pair_donations(*this);
+void Cut::prepare() { prepare_without(*this, nullptr); }
+
+void Cut::drop_largest(const std::exception_ptr& error) {
+  const int64_t most = bytes_of(std::ranges::max(graph.nodes, {}, bytes_of));
+  for (Input& input : inputs) input.donated_to.reset();
+  prepare_without(*this,
+                  [&](const Node& node) { return bytes_of(node) >= most / 2 ? error : nullptr; });
 }
 
 Words Cut::key() const {

@@ -25,6 +25,8 @@ struct Cut {
   // Reduces the cut to what has to run, numbered so that equal work has equal keys, and pairs the
   // donatable inputs with outputs. What depends on a failed input fails, and the rest stays.
   void prepare();
+  // Fails the nodes that take the most memory, and prepares what does not depend on them.
+  void drop_largest(const std::exception_ptr& error);
   // Everything that decides the program, but for the values of the scalars.
   Words key() const;
   // Fails every output and abandons every effect.

@@ -51,7 +51,7 @@ class Values {
 
   void store(const Node& node, const hlo::Ops& results) {
     for (size_t i = 0; i < node.pattern->results.size(); ++i) {
-      results_[node.first_result + i] =
+      emission_.latest = results_[node.first_result + i] =
           transpose(results.at(i), node.pattern->results[i].stored_order);
     }
   }

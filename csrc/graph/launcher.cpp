@@ -6,6 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "pjrt/client.h"
+
 namespace torch_pjrt::graph {
 namespace {
 
@@ -69,6 +71,7 @@ void Launcher::serve() {
     std::unique_lock lock(mutex_);
     if (!has_task_.wait_for(lock, kTick, [&] { return !tasks_.empty(); })) {
       lock.unlock();
+      pjrt::free_dropped_buffers();
       on_idle_();
       continue;
     }
@@ -81,6 +84,7 @@ void Launcher::serve() {
     ++completed_;
     lock.unlock();
     has_progress_.notify_all();
+    pjrt::free_dropped_buffers();
     spin_until([&] { return submitted_ > completed_; });
   }
 }

@@ -12,7 +12,7 @@
 namespace torch_pjrt::graph {
 namespace {
 
-void count_donations(const Cut& cut) {
+void release_donated(const Cut& cut) {
   static Counter& donated = counter("DonatedInputs");
   static Counter& overwritten = counter("DonatedUnreadInputs");
   static Counter& bytes = counter("DonatedBytes");
@@ -20,6 +20,7 @@ void count_donations(const Cut& cut) {
     if (!input.donated_to) continue;
     ++(input.read ? donated : overwritten);
     bytes += input.value->type->bytes();
+    input.value->buffer.reset();
   }
 }
 
@@ -91,6 +92,12 @@ Program::Program(const pjrt::Client& client, const CompileOptions& options, cons
                           " ops, ending in ", cut.graph.nodes.back().pattern->name, ": ",
                           error.what()));
   }
+  bytes_needed_ = client.scratch_bytes(executable_);
+  metric("ScratchBytes").add(bytes_needed_);
+  for (const Cut::Output& output : cut.outputs) bytes_needed_ += output.value->type->bytes();
+  for (const Cut::Input& input : cut.inputs) {
+    if (input.donated_to) bytes_needed_ -= input.value->type->bytes();
+  }
   metric("CompileTime").add(stopwatch.nanoseconds());
   metric("InputOutputAliasCount")
       .add(std::ranges::count_if(
@@ -123,7 +130,10 @@ Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   }
   execute_time.add(stopwatch.nanoseconds());
   graph_size.add(std::ssize(cut.graph.nodes));
-  count_donations(cut);
+  release_donated(cut);
+  for (size_t i = 0; i < cut.outputs.size(); ++i) {
+    pjrt::count_as_used(outcome.outputs[i], cut.outputs[i].value->type->bytes());
+  }
   return outcome;
 }
 
@@ -140,7 +150,7 @@ Program& ProgramCache::program_for(const Cut& cut) {
   }
   ++misses;
   Entry entry{Program(client_, options_, cut, ScalarPlan(cut.graph.scalars, earlier)), ++uses_};
-  if (entries_.size() >= kCapacity) {
+  if (entries_.size() >= capacity_) {
     entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
       return a.second.last_use < b.second.last_use;
     }));

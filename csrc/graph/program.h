@@ -41,6 +41,8 @@ class Program {
           ScalarPlan plan);
 
   const ScalarPlan& plan() const { return plan_; }
+  // The memory that a run takes beside that of its inputs.
+  int64_t bytes_needed() const { return bytes_needed_; }
 
   struct Outcome {
     std::vector<pjrt::Buffer> outputs;
@@ -59,18 +61,18 @@ class Program {
   std::vector<ScalarInput> scalar_inputs_;
   std::vector<std::exception_ptr> errors_;
   pjrt::Executable executable_;
+  int64_t bytes_needed_ = 0;
 };
 
 class ProgramCache {
  public:
-  ProgramCache(const pjrt::Client& client, CompileOptions options)
-      : client_(client), options_(std::move(options)) {}
+  ProgramCache(const pjrt::Client& client, CompileOptions options, size_t capacity)
+      : client_(client), options_(std::move(options)), capacity_(capacity) {}
 
   // Compiles on a miss. The reference lasts until the next call.
   Program& program_for(const Cut& cut);
 
  private:
-  static constexpr size_t kCapacity = 1024;
   struct Entry {
     Program program;
     uint64_t last_use;
@@ -78,6 +80,7 @@ class ProgramCache {
 
   const pjrt::Client& client_;
   CompileOptions options_;
+  size_t capacity_;
   std::unordered_map<Words, Entry, HashWords> entries_;
   uint64_t uses_ = 0;
 };

@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "graph/capture.h"
 #include "graph/metrics.h"
+#include "graph/storage_templates.h"
 #include "pjrt/ffi.h"
 #include "pjrt/host_memory.h"
 
@@ -42,9 +43,14 @@ class DefaultEnvironment {
   std::vector<std::string> added_;
 };
 
+void do_nothing(const pjrt::HostCall& /*call*/) {}
+
 CompileOptions with_kernels(const pjrt::Client& client, CompileOptions options) {
   options.host_kernels = options.host_kernels && pjrt::has_host_functions(client);
-  if (options.host_kernels) immortal<Host>().register_kernels(client);
+  if (options.host_kernels) {
+    immortal<Host>().register_kernels(client);
+    pjrt::register_host_function<do_nothing>(client, kFenceFunction);
+  }
   return options;
 }
 
@@ -73,7 +79,8 @@ Runtime& Runtime::get() {
 
 Runtime::Runtime(const Plugin& plugin)
     : client_(plugin.library_path, plugin.client_options),
-      programs_(client_, with_kernels(client_, plugin.compile_options)) {
+      programs_(client_, with_kernels(client_, plugin.compile_options), plugin.cached_programs) {
+  pjrt::memory().set_limit(plugin.memory_limit, client_.is_host());
   const auto on_idle = [this] {
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
@@ -173,9 +180,9 @@ void Runtime::submit_tape() {
 void Runtime::run(Cut& cut) {
   idle_ticks_ = 0;
   try {
-    cut.prepare();
-    if (cut.graph.nodes.empty()) return;
-    Program::Outcome outcome = programs_.program_for(cut).run(client_, cut);
+    Program* program = program_that_fits(cut);
+    if (program == nullptr) return;
+    Program::Outcome outcome = program->run(client_, cut);
     if (outcome.bad_data) {
       std::scoped_lock lock(errors_mutex_);
       if (!bad_data_) bad_data_ = outcome.bad_data;
@@ -184,12 +191,30 @@ void Runtime::run(Cut& cut) {
       cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
     }
   } catch (const std::exception&) {
-    std::unique_lock lock(errors_mutex_);
-    if (!failure_ && launcher_->current_ticket() > accounted_ticket_)
-      failure_ = std::current_exception();
-    lock.unlock();
+    note_failure(std::current_exception());
     cut.fail(std::current_exception());
   }
+}
+
+// Null if nothing is left to run.
+Program* Runtime::program_that_fits(Cut& cut) {
+  cut.prepare();
+  while (!cut.graph.nodes.empty()) {
+    try {
+      Program& program = programs_.program_for(cut);
+      pjrt::memory().require(program.bytes_needed());
+      return &program;
+    } catch (const pjrt::OutOfMemory&) {
+      note_failure(std::current_exception());
+      cut.drop_largest(std::current_exception());
+    }
+  }
+  return nullptr;
+}
+
+void Runtime::note_failure(const std::exception_ptr& error) {
+  std::scoped_lock lock(errors_mutex_);
+  if (!failure_ && launcher_->current_ticket() > accounted_ticket_) failure_ = error;
 }
 
 std::exception_ptr Runtime::take_failure() {

@@ -19,6 +19,8 @@ struct Plugin {
   CompileOptions compile_options;
   // Set while the plugin starts, unless the user has set them, and not left for children to find.
   std::map<std::string, std::string> environment;
+  int64_t memory_limit = 0;
+  size_t cached_programs = 0;
 };
 
 // What the runtime asks of the program that embeds it. None is called under the tape's lock.
@@ -68,6 +70,8 @@ class Runtime {
   Held computed(Storage& storage);
   void submit_tape();
   void run(Cut& cut);
+  Program* program_that_fits(Cut& cut);
+  void note_failure(const std::exception_ptr& error);
   std::exception_ptr take_failure();
   void raise_bad_data();
   void watch_effects();

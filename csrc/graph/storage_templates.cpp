@@ -11,7 +11,7 @@ namespace {
 
 using hlo::Ops;
 
-enum class Kind : uint8_t { kZeros, kUpdate, kJoin };
+enum class Kind : uint8_t { kZeros, kUpdate, kJoin, kFence };
 
 Geometry flat(DType dtype, int64_t bytes) {
   return Geometry::contiguous({dtype, {bytes / size_of(dtype)}});
@@ -76,6 +76,22 @@ TemplatePtr join_template(const std::vector<Type>& pieces) {
       return Ops{concatenate(parts, 0)};
     };
     return join;
+  });
+}
+
+TemplatePtr fence_template(const Type& whole) {
+  return cached(key_of(Kind::kFence, {&whole, 1}), [&] {
+    const Geometry array = flat(whole.dtype, whole.bytes());
+    const auto emit = [](Emission& emission, Ops operands, const Ops&) {
+      if (emission.latest) operands.push_back(slice_axis(flatten(emission.latest), 0, 0, 1));
+      if (emission.builder.host_kernels) {
+        return hlo::custom_call(operands, {kFenceFunction, {}, {operands[0].type()}, {{0, 0}}});
+      }
+      std::vector<Type> types;
+      for (hlo::Op operand : operands) types.push_back(operand.type());
+      return emission.builder.emit_many("stablehlo.optimization_barrier", operands, types);
+    };
+    return Template{.name = "fence", .operands = {array}, .results = {array}, .emit = emit};
   });
 }
 

@@ -69,6 +69,15 @@ void Tape::share(Storage& to, Storage& from) {
   store({&to, 0}, Geometry::contiguous(*from.value_->type), from.value_.get());
 }
 
+void Tape::fence(Storage& storage) {
+  check_own(storage);
+  std::scoped_lock lock(mutex_);
+  join(storage);
+  if (!storage.value_) return;
+  const std::array source = {Source{ref_of(storage.value_.get()), 0}};
+  replace(storage, results_[append(fence_template(*storage.value_->type), source, {})]);
+}
+
 Tape::Contents Tape::contents_of(Storage& storage) {
   check_own(storage);
   std::scoped_lock lock(mutex_);
@@ -90,6 +99,9 @@ void Tape::cut(const std::function<void(Cut)>& take) {
     const Value& value = *result;
     cut.outputs.push_back({std::move(result), value.ref, value.predecessor});
   }
+  graph_.nodes.reserve(cut.graph.nodes.size());  // The next step is likely to be the same.
+  graph_.operands.reserve(cut.graph.operands.size());
+  graph_.scalars.reserve(cut.graph.scalars.size());
   inputs_.clear();
   results_.clear();
   has_effect_ = false;

@@ -25,6 +25,9 @@ class Tape {
   // Makes `to` start with the bytes of `from`, which is no larger, without copying them.
   void share(Storage& to, Storage& from);
 
+  // Keeps XLA from moving later uses of the storage ahead, or merging them with earlier ones.
+  void fence(Storage& storage);
+
   struct Contents {
     Held value;  // Absent if the storage was never written.
     bool pending;

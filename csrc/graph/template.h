@@ -36,6 +36,8 @@ class Emission {
   hlo::Builder builder;
   // Threaded through the calls that must keep their order; absent until the first.
   hlo::Op order;
+  // The last result that was written, which a fence waits for.
+  hlo::Op latest;
   // Zero, or one more than the position in `errors` of the first check that failed.
   hlo::Op error_word;
   std::vector<std::exception_ptr> errors;

@@ -18,8 +18,8 @@ Ops emit_reduction(std::string_view name, const Ops& arrays, const Ops& identiti
   operands.insert(operands.end(), identities.begin(), identities.end());
   std::vector<Type> types;
   for (Op x : arrays) types.push_back({x.dtype(), dims});
-  std::vector<DType> parameters;
-  for (Op operand : operands) parameters.push_back(operand.dtype());
+  std::vector<Type> parameters;
+  for (Op operand : operands) parameters.push_back({operand.dtype(), {}});
   Builder& builder = arrays[0].builder();
   return builder.emit_many(name, operands, types, attributes, builder.region(parameters, combine));
 }
@@ -232,7 +232,7 @@ Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
       cat("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [",
           join(range(batch, updates.rank())), "], inserted_window_dims = [", leading,
           "], scatter_dims_to_operand_dims = [", leading, "], index_vector_dim = ", batch, ">"),
-      x.builder().region({x.dtype(), x.dtype()},
+      x.builder().region({{x.dtype(), {}}, {x.dtype(), {}}},
                          [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; }));
 }
 

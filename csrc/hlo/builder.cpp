@@ -97,6 +97,13 @@ Op Builder::integers(const Dims& values) {
                   {DType::kI64, {std::ssize(values)}});
 }
 
+Op Builder::reals(const std::vector<double>& values, DType dtype) {
+  const Dims dims = {std::ssize(values)};
+  const std::string list = join(values, ", ", float_literal<uint64_t, double>);
+  return emit("stablehlo.convert", {constant('[' + list + ']', {DType::kF64, dims})},
+              {dtype, dims});
+}
+
 Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
                        std::string_view attributes, std::string_view regions) {
   Ops defined;
@@ -115,10 +122,10 @@ Op Builder::emit(std::string_view name, const Ops& operands, const Type& result,
   return emit_many(name, operands, {result}, attributes, regions)[0];
 }
 
-std::string Builder::region(const std::vector<DType>& parameters,
+std::string Builder::region(const std::vector<Type>& parameters,
                             const std::function<Ops(const Ops&)>& body) {
   Ops arguments;
-  for (DType dtype : parameters) arguments.push_back(define({dtype, {}}));
+  for (const Type& type : parameters) arguments.push_back(define(type));
   std::string outer = std::exchange(body_, "");
   emit_many("stablehlo.return", body(arguments), {});
   const std::string inner = std::exchange(body_, std::move(outer));

@@ -47,14 +47,15 @@ class Builder {
   Op integer(int64_t value, DType dtype = DType::kI64);
   Op real(double value, DType dtype);
   Op integers(const Dims& values);
+  Op reals(const std::vector<double>& values, DType dtype);
 
   // `name` includes the dialect; `regions` come from region().
   Ops emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
                 std::string_view attributes = "", std::string_view regions = "");
   Op emit(std::string_view name, const Ops& operands, const Type& result,
           std::string_view attributes = "", std::string_view regions = "");
-  // A function of scalars, as reduce and scatter take.
-  std::string region(const std::vector<DType>& parameters,
+  // A function, as reduce and while take.
+  std::string region(const std::vector<Type>& parameters,
                      const std::function<Ops(const Ops&)>& body);
 
   std::string finish(const Ops& results) const;

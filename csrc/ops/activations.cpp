@@ -76,12 +76,16 @@ Op silu_backward(Call& call) {
 
 Op sigmoid_backward(Call& call) {
   const Op y = promoted(call, "output");
-  return promoted(call, "grad_output") * (1 - y) * y;
+  return promoted(call, "grad_output") * conj(1 - y) * conj(y);
 }
 
 Op tanh_backward(Call& call) {
   const Op y = promoted(call, "output");
-  return promoted(call, "grad_output") * (1 - y * y);
+  return promoted(call, "grad_output") * conj(1 - y * y);
+}
+
+Op shrink_backward(Call& call) {
+  return select(abs(promoted(call, "self")) <= promoted(call, "lambd"), 0, promoted(call, 0));
 }
 
 // The rows that softmax works on.
@@ -129,12 +133,13 @@ void add_activations(Table& table) {
             {.fixed = {"negative_slope"}});
   table.add("hardtanh", hardtanh);
   table.add("hardtanh_backward", hardtanh_backward);
+  table.add("hardshrink_backward softshrink_backward", shrink_backward);
   table.add("gelu", gelu);
   table.add("gelu_backward", gelu_backward);
   table.add("silu", silu);
   table.add("silu_backward", silu_backward);
-  table.add("sigmoid_backward", sigmoid_backward);
-  table.add("tanh_backward", tanh_backward);
+  table.add("sigmoid_backward", sigmoid_backward, {.complex = true});
+  table.add("tanh_backward", tanh_backward, {.complex = true});
   table.add("_softmax", softmax);
   table.add("_log_softmax", log_softmax);
   table.add("_softmax_backward_data", softmax_backward);

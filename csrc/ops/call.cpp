@@ -26,7 +26,13 @@ bool Signature::has(Name name) const {
   return argument != nullptr && !std::holds_alternative<std::monostate>(argument->value);
 }
 
-const Type& Signature::type_of(Name name) const { return std::get<Operand>(at(name).value).type; }
+const Operand& Signature::operand(Name name) const {
+  const auto* all = std::get_if<Operands>(&at(name).value);
+  if (all == nullptr) return std::get<Operand>(at(name).value);
+  const std::optional<Operand>& first = all->at(0);
+  if (!first) throw std::logic_error("a list starts with no tensor");
+  return *first;
+}
 
 const Operands& Signature::list(Name name) const { return std::get<Operands>(at(name).value); }
 
@@ -91,7 +97,7 @@ Op Call::tensor(Name name) {
   const auto& value = at(name).value;
   if (const auto* whole = std::get_if<int64_t>(&value)) return builder().integer(*whole);
   if (const auto* real = std::get_if<double>(&value)) return builder().real(*real, DType::kF64);
-  return tensor(std::get<Operand>(value));
+  return tensor(operand(name));
 }
 
 Op Call::tensor(Name name, DType dtype) { return convert(tensor(name), dtype); }
@@ -101,8 +107,7 @@ Op Call::widened(Name name) { return tensor(name, math_type_of(type_of(name).dty
 Op Call::random_key() const { return bitcast(scalars_.back(), DType::kU64); }
 
 void Call::mutate(Name name, Op value) {
-  const auto& operand = std::get<Operand>(at(name).value);
-  if (operand.type.numel() != 0) mutations_.emplace_back(operand.index, value);
+  if (type_of(name).numel() != 0) mutations_.emplace_back(operand(name).index, value);
 }
 
 Op Call::checked_indices(Op indices, int64_t size) {

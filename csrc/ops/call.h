@@ -44,7 +44,10 @@ struct Name {
 struct Signature {
   // False for None, and for an argument that this overload does not have.
   bool has(Name name) const;
-  const Type& type_of(Name name) const;
+  // Of a list, its first.
+  const Operand& operand(Name name) const;
+  const Type& type_of(Name name) const { return operand(name).type; }
+  bool is_named(std::string_view part) const { return op.find(part) != std::string::npos; }
   const Operands& list(Name name) const;
   int64_t integer(Name name) const;
   bool flag(Name name) const { return has(name) && integer(name) != 0; }
@@ -64,6 +67,8 @@ struct Signature {
 
   std::string op;
   std::vector<Argument> arguments;
+  // How many of them, at the end, are out= tensors.
+  int64_t outs = 0;
   // Absent where the op returns no tensor.
   std::vector<std::optional<Type>> results;
   // The operands' promoted dtype, and the same with integers promoted to the default float.

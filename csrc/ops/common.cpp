@@ -1,5 +1,9 @@
 #include "ops/common.h"
 
+#include <bit>
+#include <cmath>
+
+#include "hlo/algorithms.h"
 #include "ops/kernel_names.h"
 
 namespace torch_pjrt::ops {
@@ -34,6 +38,11 @@ Op promoted(Call& call, Name name) { return promoted_to(call, name, call.common)
 
 Op promoted_to_float(Call& call, Name name) { return promoted_to(call, name, call.floating); }
 
+int64_t spatial_rank(const Call& call) {
+  if (call.is_named("1d")) return 1;
+  return call.is_named("2d") ? 2 : 3;
+}
+
 Op scaled(Call& call, Name alpha, Op x) {
   if (!call.has(alpha) || call.tensor(alpha).known_integer() == 1) return x;
   return call.tensor(alpha, x.dtype()) * x;
@@ -49,7 +58,67 @@ Op mean_of(Op x, const Dims& axes) {
   return sum_of(x, axes) / opaque(x.builder().integer(product(pick(x.dims(), axes)), x.dtype()));
 }
 
+Op any_of(Op flags) { return reduce_max(flags, range(0, flags.rank())); }
+
+Op norm_of(Op x, const Dims& axes, double order) {
+  x = abs(x);
+  if (order == 2) return sqrt(sum_of(x * x, axes));
+  if (order == 1) return sum_of(x, axes);
+  if (order == 0) return sum_of(convert(ne(x, 0), x.dtype()), axes);
+  if (std::isinf(order)) return order > 0 ? maximum(max_of(x, axes), 0) : reduce_min(x, axes);
+  return pow(sum_of(pow(x, order), axes), 1 / order);
+}
+
+Op scan(Op x, Op identity, int64_t axis, const hlo::Combine& combine) {
+  if (x.numel() == 0) return x;
+  return hlo::reduce_window({x}, {identity}, replaced(Dims(x.rank(), 1), axis, {x.dim(axis)}),
+                            {.low = replaced(Dims(x.rank(), 0), axis, {x.dim(axis) - 1})},
+                            [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; })[0];
+}
+
+Op running_sum(Op x, int64_t axis) {
+  return scan(x, x.builder().real(0, x.dtype()), axis, std::plus<>());
+}
+
+Ops sorted_with_positions(Op x, bool descending) {
+  return hlo::sort({x, positions(x.builder(), x.dims(), x.rank() - 1)}, x.rank() - 1,
+                   [&](Op a, Op b) {
+                     if (descending) std::swap(a, b);
+                     return is_float(a.dtype()) ? (a < b) | (is_nan(b) & ~is_nan(a)) : a < b;
+                   });
+}
+
+Ops first_in_order(Op x, int64_t count, bool descending) {
+  if (descending && is_float(x.dtype())) return hlo::top_k(select(is_nan(x), NAN, x), count);
+  Ops sorted = sorted_with_positions(x, descending);
+  for (Op& each : sorted) each = slice_axis(each, x.rank() - 1, 0, count);
+  return sorted;
+}
+
+// A binary search, which fixes one bit of each answer at a time.
+Op insertion_points(Op sorted, Op wanted, bool after_equals) {
+  hlo::Builder& builder = sorted.builder();
+  const Op size = builder.integer(sorted.dim(-1));
+  const int bits = std::bit_width(static_cast<uint64_t>(sorted.dim(-1)));
+  const Op none = full(builder, {DType::kI64, wanted.dims()}, 0);
+  if (bits == 0 || wanted.numel() == 0) return none;
+  return hlo::for_loop(builder.integer(bits), {none}, [&](Op bit, const Ops& now) {
+    const Op next = now[0] + binary("stablehlo.shift_left", 1, builder.integer(bits - 1) - bit);
+    const Op place = minimum(next, size) - 1;
+    const Op met = gather(sorted, sorted.rank() == 1 ? with_last_axis(place)
+                                                     : coordinates_along(place, place.rank() - 1));
+    return Ops{select((next > size) | (after_equals ? met > wanted : met >= wanted), now[0], next)};
+  })[0];
+}
+
+Dims replaced(Dims dims, int64_t axis, const Dims& sizes) {
+  dims.insert(dims.erase(dims.begin() + axis), sizes.begin(), sizes.end());
+  return dims;
+}
+
 Op at_least_1d(Op x) { return x.rank() == 0 ? flatten(x) : x; }
+
+Op with_last_axis(Op x) { return keep_axes(x, {x.rank()}); }
 
 Op along(Op vector, int64_t axis, int64_t rank) {
   return keep_axes(vector, other_axes(rank, {axis}));
@@ -59,9 +128,25 @@ Op positions(hlo::Builder& builder, const Dims& dims, int64_t axis, DType dtype)
   return hlo::iota(builder, {dtype, dims}, axis);
 }
 
+Op plane_positions(hlo::Builder& builder, const Dims& dims, int64_t first) {
+  const Dims plane = pick(dims, range(first, std::ssize(dims)));
+  return broadcast_to(reshape(positions(builder, {product(plane)}, 0, DType::kI32), plane), dims);
+}
+
+Ops pooled_maximum(const Ops& pair) {
+  const Op a = pair[0];
+  const Op b = pair[2];
+  const Op second = (b > a) | is_nan(b) | (eq(a, b) & (pair[3] < pair[1]));
+  return {select(second, b, a), select(second, pair[3], pair[1])};
+}
+
+Op from_either_end(Op indices, int64_t size) {
+  return select(indices < 0, indices + indices.builder().integer(size), indices);
+}
+
 Op coordinates(const Ops& indices) {
   Ops columns;
-  for (Op index : indices) columns.push_back(reshape(index, joined(index.dims(), {1})));
+  for (Op index : indices) columns.push_back(with_last_axis(index));
   return concatenate(columns, indices.at(0).rank());
 }
 
@@ -71,6 +156,19 @@ Op coordinates_along(Op indices, int64_t axis) {
     all.push_back(i == axis ? indices : positions(indices.builder(), indices.dims(), i));
   }
   return coordinates(all);
+}
+
+Op taken_along(Op x, int64_t axis, Op indices) {
+  const Dims order = joined({axis}, other_axes(x.rank(), {axis}));
+  return transpose(gather(transpose(x, order), with_last_axis(indices)),
+                   inverse_permutation(order));
+}
+
+Op scattered_along(Op x, int64_t axis, Op indices, Op updates, const hlo::Combine& combine) {
+  const Dims order = joined({axis}, other_axes(x.rank(), {axis}));
+  return transpose(
+      scatter(transpose(x, order), with_last_axis(indices), transpose(updates, order), combine),
+      inverse_permutation(order));
 }
 
 }  // namespace torch_pjrt::ops

@@ -1,5 +1,6 @@
 // Ops that read or write at positions held in a tensor. Every index is checked.
 #include <algorithm>
+#include <utility>
 
 #include "ops/common.h"
 #include "ops/table.h"
@@ -7,55 +8,52 @@
 namespace torch_pjrt::ops {
 namespace {
 
-Op overwrite(Op /*old*/, Op fresh) { return fresh; }
+// Combines updates into an array, at places that are fixed already.
+using Scatter = std::function<Op(Op x, Op updates, const hlo::Combine&)>;
 
-// The order of axes that brings `axes` to the front.
-Dims fronting(const Dims& axes, int64_t rank) { return joined(axes, other_axes(rank, axes)); }
-
-Op from_either_end(Op indices, int64_t size) {
-  return select(indices < 0, indices + indices.builder().integer(size), indices);
+std::pair<hlo::Combine, Op> reduction_named(const std::string& name, hlo::Builder& builder,
+                                            DType dtype) {
+  if (name == "amax") return {&hlo::maximum, lowest(builder, dtype)};
+  if (name == "amin") return {&hlo::minimum, highest(builder, dtype)};
+  if (name == "prod" || name == "multiply") return {std::multiplies<>(), builder.real(1, dtype)};
+  return {std::plus<>(), builder.real(0, dtype)};
 }
 
-Op rows_at(Call& call, Op x, Op indices) {
-  return gather(x, coordinates({call.checked_indices(indices, x.dim(0))}));
-}
-
-Op embedding_backward(Call& call) {
-  const Op indices = call.checked_indices(flatten(call.tensor("indices")), call.result().dims[0]);
-  const Op places = coordinates({indices});
-  Op grad = reshape(call.widened("grad_output"), {indices.numel(), call.result().dims[1]});
-  const auto summed = [&](Op rows) {
-    const Op zeros = full(call.builder(), {rows.dtype(), {call.result().dims[0], rows.dim(1)}}, 0);
-    return scatter(zeros, places, rows, std::plus<>());
-  };
-  if (call.flag("scale_grad_by_freq")) {
-    grad = grad / gather(summed(full(call.builder(), {grad.dtype(), places.dims()}, 1)), places);
-  }
-  if (call.integer("padding_idx") >= 0) {
-    grad = select(eq(places, call.tensor("padding_idx")), 0, grad);
-  }
-  return summed(grad);
+// How an op combines, from its name or its "reduce" argument.
+Op scatter_with_reduction(Call& call, Op x, Op updates, const Scatter& put) {
+  const std::string how = call.is_named("_add") ? "sum" : call.text("reduce");
+  if (how.empty()) return put(x, updates, overwrite);
+  hlo::Builder& builder = call.builder();
+  const auto [combine, identity] = reduction_named(how, builder, x.dtype());
+  const bool with_self = !call.has("include_self") || call.flag("include_self");
+  if (!with_self) x = put(x, broadcast_to(identity, updates.dims()), overwrite);
+  const Op total = put(x, updates, combine);
+  if (how != "mean") return total;
+  const Op count = maximum(put(full(builder, x.type(), with_self ? 1 : 0),
+                               full(builder, updates.type(), 1), std::plus<>()),
+                           1);
+  return is_inexact(x.dtype()) ? total / count
+                               : total / count - convert(total % count < 0, x.dtype());
 }
 
 Op index_select(Call& call) {
   const Op x = at_least_1d(call.tensor("self"));
-  const Dims order = fronting({call.axis("dim", x.rank())}, x.rank());
-  return transpose(rows_at(call, transpose(x, order), flatten(call.tensor("index"))),
-                   inverse_permutation(order));
+  const int64_t axis = call.axis("dim", x.rank());
+  return taken_along(x, axis, call.checked_indices(flatten(call.tensor("index")), x.dim(axis)));
 }
 
-Op index_write(Call& call, const hlo::Combine& combine) {
-  const Op x = at_least_1d(call.tensor("self"));
-  const Dims order = fronting({call.axis("dim", x.rank())}, x.rank());
+Op index_write(Call& call) {
+  const Op x = at_least_1d(call.widened("self"));
+  const int64_t axis = call.axis("dim", x.rank());
   Op indices = flatten(call.tensor("index", DType::kI64));
-  if (call.has("value")) indices = from_either_end(indices, x.dim(order[0]));
-  indices = call.checked_indices(indices, x.dim(order[0]));
-  Dims dims = x.dims();
-  dims[order[0]] = indices.numel();
+  if (call.has("value")) indices = from_either_end(indices, x.dim(axis));
+  indices = call.checked_indices(indices, x.dim(axis));
   const Op source = scaled(call, "alpha", call.tensor(3, x.dtype()));
-  const Op updates = transpose(broadcast_to(source, dims), order);
-  return transpose(scatter(transpose(x, order), coordinates({indices}), updates, combine),
-                   inverse_permutation(order));
+  return scatter_with_reduction(call, x,
+                                broadcast_to(source, replaced(x.dims(), axis, {indices.numel()})),
+                                [&](Op into, Op updates, const hlo::Combine& combine) {
+                                  return scattered_along(into, axis, indices, updates, combine);
+                                });
 }
 
 Op places_along(Call& call, Op x) {
@@ -69,16 +67,48 @@ Op gather_along(Call& call) {
   return gather(x, places_along(call, x));
 }
 
-Op scatter_along(Call& call, const hlo::Combine& combine) {
-  const Op x = at_least_1d(call.tensor("self"));
+Op scatter_along(Call& call) {
+  const bool combines = call.has("reduce") || call.is_named("_add");
+  const Op x = at_least_1d(combines ? call.widened("self") : call.tensor("self"));
   if (call.type_of("index").numel() == 0) return x;
   const Op places = places_along(call, x);
   const Dims dims = pick(places.dims(), range(0, x.rank()));
   const Op source = call.tensor(3, x.dtype());
-  const Op updates =
-      source.rank() == 0 ? broadcast_to(source, dims) : slice(source, Dims(x.rank(), 0), dims);
-  return scatter(x, places, updates, combine);
+  return scatter_with_reduction(
+      call, x,
+      source.rank() == 0 ? broadcast_to(source, dims) : slice(source, Dims(x.rank(), 0), dims),
+      [&](Op into, Op updates, const hlo::Combine& combine) {
+        return scatter(into, places, updates, combine);
+      });
 }
+
+hlo::Combine accumulation(const Call& call) {
+  return call.flag("accumulate") ? hlo::Combine(std::plus<>()) : overwrite;
+}
+
+Op flat_places(Call& call) {
+  const int64_t size = call.type_of("self").numel();
+  return call.checked_indices(from_either_end(flatten(call.tensor("index")), size), size);
+}
+
+Op put(Call& call) {
+  return scattered_along(flatten(call.tensor("self")), 0, flat_places(call),
+                         flatten(call.tensor("source")), accumulation(call));
+}
+
+Op masked_scatter(Call& call) {
+  const Op x = call.tensor("self");
+  const Op source = flatten(call.tensor("source"));
+  const Op mask = flatten(broadcast_to(call.tensor("mask"), x.dims()));
+  const Op taken = running_sum(convert(mask, DType::kI64), 0);
+  const Op available = call.builder().integer(source.numel());
+  call.raise_later(taken > available, "Number of elements of source < number of ones in mask");
+  return select(mask, taken_along(source, 0, maximum(minimum(taken, available) - 1, 0)),
+                flatten(x));
+}
+
+// The order of axes that brings `axes` to the front.
+Dims fronting(const Dims& axes, int64_t rank) { return joined(axes, other_axes(rank, axes)); }
 
 // NumPy's indexing of `x` by a list of integer arrays.
 struct AdvancedIndex {
@@ -117,25 +147,18 @@ Op index(Call& call) {
                    inverse_permutation(at.result_order));
 }
 
-bool has_mask(const Signature& call) {
-  return std::ranges::any_of(call.list("indices"), [](const std::optional<Operand>& operand) {
-    return operand && size_of(operand->type.dtype) == 1;
-  });
-}
-
-// The number of elements that a mask selects is not known yet, but one value suits any number.
-bool fills_mask(const Signature& call) {
-  return has_mask(call) && call.list("indices").size() == 1 && call.type_of("values").numel() == 1;
-}
-
+// A mask comes only alone, and with one value; any other has been replaced by its positions.
 Op index_put(Call& call) {
   const Op x = call.tensor("self");
-  const hlo::Combine combine = call.flag("accumulate") ? hlo::Combine(std::plus<>()) : overwrite;
+  const hlo::Combine combine = accumulation(call);
   Op values = call.tensor("values", x.dtype());
-  if (const std::optional<Operand>& first = call.list("indices")[0]; first && fills_mask(call)) {
-    const Op mask = convert(call.tensor(*first), DType::kBool);
-    return select(broadcast_in_dim(mask, x.dims(), range(0, mask.rank())),
-                  combine(x, reshape(values, {})), x);
+  for (int64_t axis = 0; const std::optional<Operand>& index : call.list("indices")) {
+    if (index && size_of(index->type.dtype) == 1) {
+      const Op mask = convert(call.tensor(*index), DType::kBool);
+      return select(broadcast_in_dim(mask, x.dims(), range(axis, axis + mask.rank())),
+                    combine(x, reshape(values, {})), x);
+    }
+    ++axis;
   }
   const AdvancedIndex at(call, x);
   const Dims dims = pick(at.gathered, inverse_permutation(at.result_order));
@@ -150,25 +173,22 @@ Op index_put(Call& call) {
 
 void add_indexing(Table& table) {
   const Traits complex{.complex = true};
-  table.add(
-      "embedding",
-      [](Call& call) { return rows_at(call, call.tensor("weight"), call.tensor("indices")); },
-      complex);
-  table.add("embedding_dense_backward", embedding_backward);
   table.add("index_select", index_select, complex);
-  table.add("index_add", [](Call& call) { return index_write(call, std::plus<>()); }, complex);
-  table.add(
-      "index_copy index_fill.int_Scalar index_fill.int_Tensor",
-      [](Call& call) { return index_write(call, overwrite); }, complex);
+  table.add("index_add index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor",
+            index_write, complex);
   table.add("gather", gather_along, complex);
   table.add(
-      "scatter.src scatter.value", [](Call& call) { return scatter_along(call, overwrite); },
+      "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add "
+      "scatter_reduce.two",
+      scatter_along, complex);
+  table.add(
+      "take",
+      [](Call& call) { return taken_along(flatten(call.tensor("self")), 0, flat_places(call)); },
       complex);
-  table.add("scatter_add", [](Call& call) { return scatter_along(call, std::plus<>()); }, complex);
-  table.add("index.Tensor", index, {.complex = true, .accepts = std::not_fn(has_mask)});
-  table.add("index_put _index_put_impl", index_put,
-            {.complex = true,
-             .accepts = [](const Signature& call) { return !has_mask(call) || fills_mask(call); }});
+  table.add("put_", put, complex);
+  table.add("masked_scatter_", masked_scatter, complex);
+  table.add("index.Tensor", index, complex);
+  table.add("index_put _index_put_impl", index_put, complex);
 }
 
 }  // namespace torch_pjrt::ops

@@ -1,4 +1,4 @@
-// Layer norm and batch norm, which differ in the axes they average over.
+// The norms, which differ in the axes they average over.
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -97,6 +97,53 @@ Results batch_norm_backward(Call& call) {
           sum_of(grad * normal, axes), sum_of(grad, axes)};
 }
 
+// [batch, group, channel within it, place].
+Op in_groups(Call& call, Op x) {
+  const int64_t groups = call.integer("group");
+  return reshape(x, {call.integer("N"), groups, call.integer("C") / groups, call.integer("HxW")});
+}
+
+Op per_grouped_channel(Call& call, Name name, Op x) {
+  return reshape(call.tensor(name, x.dtype()), {x.dim(1), x.dim(2), 1});
+}
+
+Results group_norm(Call& call) {
+  const Op x = in_groups(call, call.widened("input"));
+  const auto [mean, variance] = statistics_of(x, {2, 3});
+  const Op scale = inverse_deviation(call, variance);
+  Op out = (x - mean) * scale;
+  if (call.has("weight")) out = out * per_grouped_channel(call, "weight", x);
+  if (call.has("bias")) out = out + per_grouped_channel(call, "bias", x);
+  return {out, mean, scale};
+}
+
+Results group_norm_backward(Call& call) {
+  const Op x = in_groups(call, call.widened("input"));
+  const Op grad = in_groups(call, call.tensor("grad_out", x.dtype()));
+  const Op scale = keep_axes(call.tensor("rstd", x.dtype()), {2, 3});
+  const Op normal = (x - keep_axes(call.tensor("mean", x.dtype()), {2, 3})) * scale;
+  const Op weighted = call.has("weight") ? grad * per_grouped_channel(call, "weight", x) : grad;
+  return {through_statistics(weighted, normal, {2, 3}) * scale, sum_of(grad * normal, {0, 3}),
+          sum_of(grad, {0, 3})};
+}
+
+Results weight_norm(Call& call) {
+  const Op v = call.widened("v");
+  const Dims axes = other_axes(v.rank(), {call.axis("dim", v.rank())});
+  const Op norms = keep_axes(norm_of(v, axes, 2), axes);
+  return {v * (reshape(call.tensor("g", v.dtype()), norms.dims()) / norms), norms};
+}
+
+Results weight_norm_backward(Call& call) {
+  const Op v = call.widened("saved_v");
+  const Op grad = call.tensor("grad_w", v.dtype());
+  const Dims axes = other_axes(v.rank(), {call.axis("dim", v.rank())});
+  const Op along_v = keep_axes(sum_of(grad * v, axes), axes);
+  const Op norms = reshape(call.tensor("saved_norms", v.dtype()), along_v.dims());
+  const Op g = reshape(call.tensor("saved_g", v.dtype()), along_v.dims());
+  return {g / norms * (grad - v * along_v / (norms * norms)), along_v / norms};
+}
+
 }  // namespace
 
 void add_normalization(Table& table) {
@@ -105,6 +152,10 @@ void add_normalization(Table& table) {
   table.add("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats",
             batch_norm, {.riding = {"momentum"}});
   table.add("native_batch_norm_backward", batch_norm_backward);
+  table.add("native_group_norm", group_norm);
+  table.add("native_group_norm_backward", group_norm_backward);
+  table.add("_weight_norm_interface", weight_norm);
+  table.add("_weight_norm_interface_backward", weight_norm_backward);
 }
 
 }  // namespace torch_pjrt::ops

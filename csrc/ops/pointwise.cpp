@@ -1,6 +1,8 @@
 // Arithmetic, comparison and logic.
 #include <cmath>
+#include <numbers>
 
+#include "hlo/algorithms.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -26,6 +28,12 @@ Lower rounding_op(const char* name) {
   return unary_op([name](Op x) { return is_float(x.dtype()) ? unary(name, x) : x; });
 }
 
+Lower float_pair_op(const Binary& function) {
+  return [function](Call& call) {
+    return function(promoted_to_float(call, 0), promoted_to_float(call, 1));
+  };
+}
+
 Lower binary_op(const Binary& function) {
   return [function](Call& call) { return function(promoted(call, 0), promoted(call, 1)); };
 }
@@ -42,6 +50,7 @@ Op truncate(Op x) { return is_float(x.dtype()) ? select(x < 0, -floor(-x), floor
 
 Op sign(Op x) {
   if (x.dtype() == DType::kBool) return x;
+  if (is_complex(x.dtype())) return unary("stablehlo.sign", x);
   return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
 }
 
@@ -103,8 +112,61 @@ Op pow_scalar(Call& call) {
 }
 
 Op pow_tensor(Call& call) {
-  if (!is_inexact(call.common)) throw Unsupported("integer exponents");
-  return pow(promoted(call, 0), promoted(call, 1));
+  const Op base = promoted(call, 0);
+  const Op exponent = promoted(call, 1);
+  if (is_inexact(call.common)) return pow(base, exponent);
+  // XLA's own looks at only six bits of the exponent.
+  const Dims& dims = call.result().dims;
+  const Ops first = {full(call.builder(), {base.dtype(), dims}, 1), broadcast_to(base, dims),
+                     broadcast_to(abs(exponent), dims)};
+  const Op power = hlo::while_loop(
+      first, [](const Ops& now) { return any_of(ne(now[2], 0)); },
+      [](const Ops& now) {
+        return Ops{select(eq(now[2] & 1, 1), now[0] * now[1], now[0]), now[1] * now[1],
+                   shift_right(now[2], 1)};
+      })[0];
+  return select((exponent < 0) & ne(abs(base), 1), 0, power);
+}
+
+Op greatest_divisor(Call& call) {
+  const Dims& dims = call.result().dims;
+  return hlo::while_loop(
+      {broadcast_to(abs(promoted(call, 0)), dims), broadcast_to(abs(promoted(call, 1)), dims)},
+      [](const Ops& now) { return any_of(ne(now[1], 0)); },
+      [](const Ops& now) {
+        const Op done = eq(now[1], 0);
+        return Ops{select(done, now[0], now[1]), select(done, 0, now[0] % now[1])};
+      })[0];
+}
+
+Op shifted_right(Op x, Op bits) {
+  return binary(is_signed_integer(x.dtype()) ? "stablehlo.shift_right_arithmetic"
+                                             : "stablehlo.shift_right_logical",
+                x, bits);
+}
+
+Op sign_bit(Op x) {
+  if (!is_float(x.dtype())) return x < 0;
+  return bitcast(x, x.dtype() == DType::kF64 ? DType::kI64 : DType::kI32) < 0;
+}
+
+Op angle(Op x) {
+  if (is_complex(x.dtype())) return binary("stablehlo.atan2", imag(x), real(x));
+  return select(is_nan(x), x, convert(x < 0, x.dtype()) * std::numbers::pi);
+}
+
+// Through float64, in which every narrower number is normal.
+Results split_exponent(Call& call) {
+  const Op x = call.tensor("self", DType::kF64);
+  const Op bits = bitcast(x, DType::kI64);
+  const Op exponent = (shift_right(bits, 52) & 0x7ff) - 1022;
+  const Op is_plain = ne(x, 0) & (abs(x) < HUGE_VAL);
+  const Op mantissa = bitcast(bits - binary("stablehlo.shift_left", exponent, 52), DType::kF64);
+  return {select(is_plain, mantissa, x), select(is_plain, exponent, 0)};
+}
+
+Op polar(Op size, Op turn) {
+  return complex(size * unary("stablehlo.cosine", turn), size * unary("stablehlo.sine", turn));
 }
 
 Op clamp(Call& call) {
@@ -141,7 +203,7 @@ void add_unary(Table& table) {
   const Traits complex{.complex = true};
   table.add("neg", unary_op(std::negate<>()), complex);
   table.add("abs", unary_op(hlo::abs), complex);
-  table.add("sign sgn", unary_op(sign));
+  table.add("sign sgn", unary_op(sign), complex);
   table.add("isnan", unary_op(hlo::is_nan), complex);
   table.add("isposinf", float_op([](Op x) { return eq(x, HUGE_VAL); }));
   table.add("isneginf", float_op([](Op x) { return eq(x, -HUGE_VAL); }));
@@ -151,26 +213,41 @@ void add_unary(Table& table) {
   table.add("ceil", rounding_op("stablehlo.ceil"));
   table.add("round", rounding_op("stablehlo.round_nearest_even"));
   table.add("trunc", unary_op(truncate));
-  table.add("reciprocal", float_op([](Op x) { return 1 / x; }));
-  table.add("sqrt", float_op(hlo::sqrt));
-  table.add("rsqrt", float_op([](Op x) { return 1 / sqrt(x); }));
-  table.add("exp", float_op(hlo::exp));
+  table.add("reciprocal", float_op([](Op x) { return 1 / x; }), complex);
+  table.add("sqrt", float_op(hlo::sqrt), complex);
+  table.add("rsqrt", float_op([](Op x) { return 1 / sqrt(x); }), complex);
+  table.add("exp", float_op(hlo::exp), complex);
   table.add("expm1", float_op(named("stablehlo.exponential_minus_one")));
-  table.add("log", float_op(hlo::log));
+  table.add("log", float_op(hlo::log), complex);
   table.add("log1p", float_op(hlo::log1p));
   table.add("log2", float_op([](Op x) { return logarithm(x, 2); }));
   table.add("log10", float_op([](Op x) { return logarithm(x, 10); }));
-  table.add("sin", float_op(named("stablehlo.sine")));
-  table.add("cos", float_op(named("stablehlo.cosine")));
-  table.add("tanh", float_op(hlo::tanh));
+  table.add("sin", float_op(named("stablehlo.sine")), complex);
+  table.add("cos", float_op(named("stablehlo.cosine")), complex);
+  table.add("tanh", float_op(hlo::tanh), complex);
   table.add("sigmoid", float_op(sigmoid));
   table.add("erf", float_op(named("chlo.erf")));
+  table.add("tan", float_op(named("stablehlo.tan")));
+  table.add("asin", float_op(named("chlo.asin")));
+  table.add("acos", float_op(named("chlo.acos")));
+  table.add("atan", float_op(named("chlo.atan")));
+  table.add("sinh", float_op(named("chlo.sinh")));
+  table.add("cosh", float_op(named("chlo.cosh")));
+  table.add("asinh", float_op(named("chlo.asinh")));
+  table.add("acosh", float_op(named("chlo.acosh")));
+  table.add("atanh", float_op(named("chlo.atanh")));
+  table.add("exp2", float_op([](Op x) { return pow(2, x); }));
+  table.add("signbit", unary_op(sign_bit));
+  table.add("angle", float_op(angle), complex);
+  table.add("conj_physical.out", unary_op(hlo::conj), complex);
+  table.add("frexp.Tensor", split_exponent);
+  table.add("erfc", float_op(named("chlo.erfc")));
   table.add("erfinv", float_op(named("chlo.erf_inv")));
 }
 
 void add_arithmetic(Table& table) {
   const Traits complex{.complex = true};
-  const Traits divides{.divides = true};
+  const Traits divides{.probes_ones = true};
   table.add(
       "add.Tensor add.Scalar",
       [](Call& call) { return promoted(call, 0) + scaled(call, "alpha", promoted(call, 1)); },
@@ -185,14 +262,24 @@ void add_arithmetic(Table& table) {
       complex);
   table.add("mul.Tensor mul.Scalar", binary_op(std::multiplies<>()), complex);
   table.add("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", divide,
-            {.complex = true, .divides = true});
+            {.complex = true, .probes_ones = true});
   table.add("floor_divide", floor_divide, divides);
   table.add("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", remainder, divides);
   table.add(
       "fmod.Tensor fmod.Scalar", [](Call& call) { return promoted(call, 0) % divisor(call); },
       divides);
-  table.add("pow.Tensor_Scalar", pow_scalar, {.fixed = {"exponent"}});
+  table.add("pow.Tensor_Scalar", pow_scalar, {.complex = true, .fixed = {"exponent"}});
   table.add("pow.Tensor_Tensor pow.Scalar", pow_tensor);
+  table.add("gcd", greatest_divisor);
+  table.add("atan2", float_pair_op([](Op a, Op b) { return binary("stablehlo.atan2", a, b); }));
+  table.add("hypot", float_pair_op([](Op a, Op b) { return abs(hlo::complex(a, b)); }));
+  table.add("copysign.Tensor",
+            float_pair_op([](Op a, Op b) { return select(sign_bit(b), -abs(a), abs(a)); }));
+  table.add("nextafter", exact_op([](Op a, Op b) { return binary("chlo.next_after", a, b); }));
+  table.add("complex", binary_op(hlo::complex));
+  table.add("polar", binary_op(polar));
+  table.add("fmax", binary_op([](Op a, Op b) { return select((a < b) | is_nan(a), b, a); }));
+  table.add("fmin", binary_op([](Op a, Op b) { return select((b < a) | is_nan(a), b, a); }));
   table.add("maximum", binary_op(hlo::maximum));
   table.add("minimum", binary_op(hlo::minimum));
   table.add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor", clamp);
@@ -212,6 +299,14 @@ void add_logic(Table& table) {
   table.add("bitwise_and.Tensor bitwise_and.Scalar", exact_op(std::bit_and<>()));
   table.add("bitwise_or.Tensor bitwise_or.Scalar", exact_op(std::bit_or<>()));
   table.add("bitwise_xor.Tensor bitwise_xor.Scalar", exact_op(std::bit_xor<>()));
+  table.add(
+      "bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar __ilshift__.Tensor "
+      "__ilshift__.Scalar",
+      exact_op([](Op a, Op b) { return binary("stablehlo.shift_left", a, b); }));
+  table.add(
+      "bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar __irshift__.Tensor "
+      "__irshift__.Scalar",
+      exact_op(shifted_right));
   table.add("logical_and", exact_op(std::bit_and<>(), DType::kBool), complex);
   table.add("logical_or", exact_op(std::bit_or<>(), DType::kBool), complex);
   table.add("logical_xor", exact_op(std::bit_xor<>(), DType::kBool), complex);

@@ -1,4 +1,4 @@
-// Pooling over the last two axes.
+// Pooling in fixed windows, over the last two or three axes.
 #include <algorithm>
 
 #include "ops/common.h"
@@ -7,16 +7,15 @@
 namespace torch_pjrt::ops {
 namespace {
 
-constexpr int64_t kSpatial = 2;
-
 // The windows that take an array of shape `input` to one of shape `output`.
 struct Pooling {
   Pooling(const Call& call, Dims input_dims, Dims output_dims)
       : input(std::move(input_dims)),
         output(std::move(output_dims)),
-        leading(std::ssize(input) - kSpatial) {
+        spatial(spatial_rank(call)),
+        leading(std::ssize(input) - spatial) {
     const auto per_axis = [&](Name name, int64_t otherwise) {
-      Dims values = joined(Dims(leading, otherwise), call.integers(name, kSpatial));
+      Dims values = joined(Dims(leading, otherwise), call.integers(name, spatial));
       values.resize(input.size(), otherwise);
       return values;
     };
@@ -40,16 +39,11 @@ struct Pooling {
 
   Dims input;
   Dims output;
+  int64_t spatial;
   int64_t leading;
   Dims sizes;
   hlo::Window window;
 };
-
-// Each element's position in its plane, which is what max pooling reports.
-Op plane_positions(hlo::Builder& builder, const Dims& dims) {
-  const Dims plane = pick(dims, range(std::ssize(dims) - kSpatial, std::ssize(dims)));
-  return broadcast_to(reshape(positions(builder, {product(plane)}, 0, DType::kI32), plane), dims);
-}
 
 // Repeats each element over its tile, and pads with `filler` up to the input's shape.
 Op spread_over_tiles(Op x, const Pooling& pooling, double filler) {
@@ -67,31 +61,24 @@ Op spread_over_tiles(Op x, const Pooling& pooling, double filler) {
              x.builder().real(filler, x.dtype()), Dims(x.rank(), 0), rest);
 }
 
-// Of two pairs of a value and its position: the larger, else a NaN, else the earlier.
-Ops larger(const Ops& pair) {
-  const Op a = pair[0];
-  const Op b = pair[2];
-  const Op second = (b > a) | is_nan(b) | (eq(a, b) & (pair[3] < pair[1]));
-  return {select(second, b, a), select(second, pair[3], pair[1])};
-}
-
 // As reduce_window, but with a strided slice for each place in the window, which XLA vectorizes.
 Ops reduce_unrolled(const Ops& arrays, const Ops& identities, const Pooling& pooling) {
   const hlo::Window& window = pooling.window;
   Ops best;
   for (int64_t place = 0; place < product(pooling.sizes); ++place) {
-    Dims starts(pooling.leading, 0);
-    starts.insert(starts.end(), {place / pooling.sizes.back(), place % pooling.sizes.back()});
+    Dims starts;
     Dims limits;
-    for (size_t i = 0; i < starts.size(); ++i) {
-      starts[i] *= window.window_dilation[i];
+    int64_t inner = product(pooling.sizes);
+    for (size_t i = 0; i < pooling.sizes.size(); ++i) {
+      inner /= pooling.sizes[i];
+      starts.push_back(place / inner % pooling.sizes[i] * window.window_dilation[i]);
       limits.push_back(starts[i] + (pooling.output[i] - 1) * window.strides[i] + 1);
     }
     for (size_t i = 0; i < arrays.size(); ++i) {
       best.push_back(slice(pad(arrays[i], identities[i], window.low, window.high), starts, limits,
                            window.strides));
     }
-    if (place != 0) best = larger(best);
+    if (place != 0) best = pooled_maximum(best);
   }
   return best;
 }
@@ -101,29 +88,34 @@ Results max_pool(Call& call) {
   const Op x = call.widened("self");
   const Pooling pooling(call, x.dims(), call.result().dims);
   hlo::Builder& builder = call.builder();
-  const Ops arrays = {x, plane_positions(builder, x.dims())};
+  const Ops arrays = {x, plane_positions(builder, x.dims(), pooling.leading)};
   const Ops identities = {lowest(builder, x.dtype()), highest(builder, DType::kI32)};
-  const Ops best = product(pooling.sizes) <= kLargestUnrolled
-                       ? reduce_unrolled(arrays, identities, pooling)
-                       : reduce_window(arrays, identities, pooling.sizes, pooling.window, larger);
+  const Ops best =
+      product(pooling.sizes) <= kLargestUnrolled
+          ? reduce_unrolled(arrays, identities, pooling)
+          : reduce_window(arrays, identities, pooling.sizes, pooling.window, pooled_maximum);
   return {best[0], best[1]};
 }
 
+// Combines each of `values` into the place in its plane that "indices" names.
+Op unpooled(Call& call, Op values, const hlo::Combine& combine) {
+  const int64_t planes = product(pick(values.dims(), range(0, values.rank() - spatial_rank(call))));
+  const int64_t places = call.result().numel() / planes;
+  const Dims rows = {planes, values.numel() / planes};
+  const Op indices = call.checked_indices(reshape(call.tensor("indices"), rows), places);
+  return scatter(full(call.builder(), {values.dtype(), {planes, places}}, 0),
+                 coordinates_along(indices, 1), reshape(values, rows), combine);
+}
+
+Op sum_unpooled(Call& call) { return unpooled(call, call.widened(0), std::plus<>()); }
+
 Op max_pool_backward(Call& call) {
   const Op grad = call.widened("grad_output");
-  const Op indices = call.tensor("indices", DType::kI32);
   const Pooling pooling(call, call.result().dims, grad.dims());
-  hlo::Builder& builder = call.builder();
-  if (pooling.tiles()) {
-    return select(
-        eq(spread_over_tiles(indices, pooling, -1), plane_positions(builder, pooling.input)),
-        spread_over_tiles(grad, pooling, 0), 0);
-  }
-  const int64_t planes = product(pick(grad.dims(), range(0, pooling.leading)));
-  const Dims rows = {planes, grad.numel() / planes};
-  const Op zeros = full(builder, {grad.dtype(), {planes, product(pooling.input) / planes}}, 0);
-  return scatter(zeros, coordinates_along(convert(reshape(indices, rows), DType::kI64), 1),
-                 reshape(grad, rows), std::plus<>());
+  if (!pooling.tiles()) return sum_unpooled(call);
+  return select(eq(spread_over_tiles(call.tensor("indices", DType::kI32), pooling, -1),
+                   plane_positions(call.builder(), pooling.input, pooling.leading)),
+                spread_over_tiles(grad, pooling, 0), 0);
 }
 
 // What each window's sum is divided by.
@@ -138,8 +130,8 @@ Op window_divisors(Call& call, const Pooling& pooling, DType dtype) {
         builder.integer(pooling.window.low[i]);
     const Op end = minimum(start + builder.integer(pooling.sizes[i]),
                            builder.integer(pooling.input[i] + margin));
-    counts = counts *
-             along(end - maximum(start, builder.integer(-margin)), i - pooling.leading, kSpatial);
+    counts = counts * along(end - maximum(start, builder.integer(-margin)), i - pooling.leading,
+                            pooling.spatial);
   }
   return convert(counts, dtype);
 }
@@ -168,41 +160,19 @@ Op avg_pool_backward(Call& call) {
                     pooling.sizes, {});
 }
 
-// Row i holds the weight of each of `inputs` in adaptive window i of `outputs`.
-Op adaptive_weights(hlo::Builder& builder, int64_t inputs, int64_t outputs, DType dtype) {
-  const Op window = positions(builder, {outputs, inputs}, 0);
-  const Op input = positions(builder, {outputs, inputs}, 1);
-  const Op start = window * builder.integer(inputs) / builder.integer(outputs);
-  const Op end = ((window + 1) * builder.integer(inputs) - 1) / builder.integer(outputs) + 1;
-  return select((input >= start) & (input < end), 1 / convert(end - start, dtype), 0);
-}
-
-// Not a matrix product, through whose zeros a NaN would spread to every window.
-Op adaptive_average(Call& call, bool backward) {
-  Op x = call.widened(0);
-  const int64_t axis = x.rank() - kSpatial;
-  for (int64_t i = 0; i < kSpatial; ++i) {
-    const int64_t from = x.dim(axis);
-    const int64_t to = call.result().dims[axis + i];
-    const Op weights =
-        backward ? adaptive_weights(call.builder(), to, from, x.dtype())
-                 : transpose(adaptive_weights(call.builder(), from, to, x.dtype()), {1, 0});
-    const Op spread = reshape(weights, {from, 1, to});
-    x = sum_of(select(spread > 0, reshape(x, joined(x.dims(), {1})) * spread, 0), {axis});
-  }
-  return x;
-}
-
 }  // namespace
 
 void add_pooling(Table& table) {
-  table.add("max_pool2d_with_indices", max_pool);
-  table.add("max_pool2d_with_indices_backward", max_pool_backward);
-  table.add("avg_pool2d", avg_pool);
-  table.add("avg_pool2d_backward", avg_pool_backward);
-  table.add("_adaptive_avg_pool2d", [](Call& call) { return adaptive_average(call, false); });
-  table.add("_adaptive_avg_pool2d_backward",
-            [](Call& call) { return adaptive_average(call, true); });
+  table.add("max_pool2d_with_indices max_pool3d_with_indices", max_pool);
+  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", max_pool_backward);
+  table.add(
+      "adaptive_max_pool2d_backward adaptive_max_pool3d_backward "
+      "fractional_max_pool2d_backward fractional_max_pool3d_backward",
+      sum_unpooled);
+  table.add("max_unpool2d max_unpool3d",
+            [](Call& call) { return unpooled(call, call.tensor(0), overwrite); });
+  table.add("avg_pool2d avg_pool3d", avg_pool);
+  table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward);
 }
 
 }  // namespace torch_pjrt::ops

@@ -14,12 +14,16 @@ Op product_at(Call& call, int first) {
 }
 
 // With a beta of zero `self` is ignored, NaN and all.
-Op add_product(Call& call) {
-  const Op product = scaled(call, "alpha", product_at(call, 1));
+Op add_to_self(Call& call, Op product) {
+  product = scaled(call, "alpha", product);
   const Op self = call.tensor("self", product.dtype());
   if (call.tensor("beta").known_integer() == 1) return product + self;
   const Op beta = call.tensor("beta", product.dtype());
   return select(eq(beta, 0), product, product + beta * self);
+}
+
+Op add_outer_product(Call& call) {
+  return add_to_self(call, with_last_axis(promoted(call, "vec1")) * promoted(call, "vec2"));
 }
 
 }  // namespace
@@ -27,7 +31,16 @@ Op add_product(Call& call) {
 void add_products(Table& table) {
   const Traits complex{.complex = true};
   table.add("mm bmm mv dot", [](Call& call) { return product_at(call, 0); }, complex);
-  table.add("addmm baddbmm addmv", add_product, complex);
+  table.add(
+      "addmm baddbmm addmv", [](Call& call) { return add_to_self(call, product_at(call, 1)); },
+      complex);
+  table.add(
+      "addbmm",
+      [](Call& call) {
+        return add_to_self(call, dot_general(call.tensor(1), call.tensor(2), {0, 2}, {0, 1}));
+      },
+      complex);
+  table.add("addr", add_outer_product, complex);
 }
 
 }  // namespace torch_pjrt::ops

@@ -66,7 +66,7 @@ Moments moments(Call& call) {
   const Op centered = x - keep_axes(mean, axes);
   const double correction = call.has("correction") ? call.number("correction") : 1;
   const double freedom = static_cast<double>(product(pick(x.dims(), axes))) - correction;
-  return {sum_of(centered * centered, axes) / std::max(freedom, 0.0), mean};
+  return {sum_of(real(centered * conj(centered)), axes) / std::max(freedom, 0.0), mean};
 }
 
 Results var_mean(Call& call) {
@@ -75,34 +75,44 @@ Results var_mean(Call& call) {
 }
 
 Op vector_norm(Call& call) {
-  const Op x = abs(accumulated(call));
-  const Dims axes = call.axes("dim", x.rank());
-  const double order = call.number("ord");
-  if (order == 2) return sqrt(sum_of(x * x, axes));
-  if (order == 1) return sum_of(x, axes);
-  if (order == 0) return sum_of(convert(ne(x, 0), x.dtype()), axes);
-  if (std::isinf(order)) return order > 0 ? max_of(x, axes) : reduce_min(x, axes);
-  return pow(sum_of(pow(x, order), axes), 1 / order);
+  Op x = call.widened("self");
+  x = convert(is_complex(x.dtype()) ? abs(x) : x, math_type_of(call.result().dtype));
+  return norm_of(x, call.axes("dim", x.rank()), call.has(1) ? call.number(1) : 2);
 }
 
-Op cumsum(Call& call) {
-  const Op x = at_least_1d(accumulated(call));
+Lower running(const hlo::Combine& combine, double identity) {
+  return [=](Call& call) {
+    const Op x = at_least_1d(accumulated(call));
+    return scan(x, call.builder().real(identity, x.dtype()), call.axis("dim", x.rank()), combine);
+  };
+}
+
+Op log_add_exp(Op a, Op b) {
+  return select(eq(a, b), a + std::log(2.0), maximum(a, b) + log1p(exp(-abs(a - b))));
+}
+
+// Of equal extremes the last is reported, and NaN is more extreme than any number.
+Results running_extreme(Call& call) {
+  const bool largest = call.is_named("max");
+  const Op x = at_least_1d(call.widened("self"));
   const int64_t axis = call.axis("dim", x.rank());
-  Dims sizes(x.rank(), 1);
-  Dims low(x.rank(), 0);
-  sizes[axis] = x.dim(axis);
-  low[axis] = x.dim(axis) - 1;
-  return sum_window(x, sizes, {.low = low});
+  hlo::Builder& builder = call.builder();
+  const Op values = largest ? scan(x, lowest(builder, x.dtype()), axis, hlo::maximum)
+                            : scan(x, highest(builder, x.dtype()), axis, hlo::minimum);
+  const Op records = select(eq(x, values) | is_nan(x), positions(builder, x.dims(), axis), 0);
+  call.mutate("values", values);
+  call.mutate("indices", scan(records, builder.integer(0), axis, hlo::maximum));
+  return Ops{};
 }
 
 }  // namespace
 
 void add_reductions(Table& table) {
   const Traits complex{.complex = true};
-  const Traits corrected{.fixed = {"correction"}};
+  const Traits corrected{.complex = true, .fixed = {"correction"}};
   table.add("sum sum.dim_IntList", reduction(sum_of), complex);
-  table.add("mean mean.dim", reduction(mean_of));
-  table.add("prod prod.dim_int", reduction(reduce_product));
+  table.add("mean mean.dim", reduction(mean_of), complex);
+  table.add("prod prod.dim_int", reduction(reduce_product), complex);
   table.add("max amax", reduction(max_of));
   table.add("min amin", reduction(hlo::reduce_min));
   table.add("any any.dim any.dims", logical_reduction(max_of), complex);
@@ -114,8 +124,12 @@ void add_reductions(Table& table) {
   table.add("var.correction", [](Call& call) { return moments(call).variance; }, corrected);
   table.add("std.correction", [](Call& call) { return sqrt(moments(call).variance); }, corrected);
   table.add("var_mean.correction", var_mean, corrected);
-  table.add("linalg_vector_norm", vector_norm, {.fixed = {"ord"}});
-  table.add("cumsum", cumsum, complex);
+  table.add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm,
+            {.complex = true, .fixed = {"ord", "p"}});
+  table.add("cumsum", running(std::plus<>(), 0), complex);
+  table.add("cumprod", running(std::multiplies<>(), 1), complex);
+  table.add("_logcumsumexp", running(log_add_exp, -HUGE_VAL));
+  table.add("_cummax_helper _cummin_helper", running_extreme);
 }
 
 }  // namespace torch_pjrt::ops

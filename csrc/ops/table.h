@@ -13,7 +13,8 @@ namespace torch_pjrt::ops {
 // One value for each result in the schema. Each is then converted to its result's dtype, and
 // reshaped or broadcast to its shape.
 struct Results {
-  Results(Op only) : values{only} {}  // NOLINT(google-explicit-constructor)
+  Results(Op only) : values{only} {}            // NOLINT(google-explicit-constructor)
+  Results(Ops all) : values(std::move(all)) {}  // NOLINT(google-explicit-constructor)
   Results(std::initializer_list<Op> all) : values(all) {}
   Ops values;
 };
@@ -27,8 +28,10 @@ struct Traits {
   std::vector<std::string> fixed;
   // Arguments of type float are part of the signature, but for these, which ride on the node.
   std::vector<std::string> riding;
-  // The CPU's kernel is tried on zeros, or on ones for an op that divides.
-  bool divides = false;
+  // The CPU's kernel is tried on zeros, or on ones for an op that would refuse zeros.
+  bool probes_ones = false;
+  // The op runs once for each position of its lists, and the lowering sees single tensors.
+  bool per_tensor = false;
   // If set, calls that it refuses run on the CPU. It is asked before the results are known.
   std::function<bool(const Signature&)> accepts;
 };
@@ -55,14 +58,22 @@ const Table& lowerings();
 void add_activations(Table& table);
 void add_attention(Table& table);
 void add_convolution(Table& table);
+void add_distances(Table& table);
+void add_embedding(Table& table);
+void add_fourier(Table& table);
 void add_indexing(Table& table);
+void add_linear_algebra(Table& table);
 void add_losses(Table& table);
 void add_movement(Table& table);
 void add_normalization(Table& table);
+void add_optimizers(Table& table);
 void add_pointwise(Table& table);
 void add_pooling(Table& table);
 void add_products(Table& table);
 void add_random(Table& table);
 void add_reductions(Table& table);
+void add_resampling(Table& table);
+void add_sorting(Table& table);
+void add_special(Table& table);
 
 }  // namespace torch_pjrt::ops

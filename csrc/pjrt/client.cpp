@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <mutex>
+#include <utility>
 
 #include "base/process.h"
 #include "pjrt/api.h"
@@ -62,7 +64,7 @@ void await(const PJRT_Api* api, PJRT_Event* event) {
   if (event == nullptr) return;
   try {
     PJRT_CALL(api, PJRT_Event_Await, .event = event);
-  } catch (const Error&) {
+  } catch (const std::runtime_error&) {
     PJRT_CALL(api, PJRT_Event_Destroy, .event = event);
     throw;
   }
@@ -78,6 +80,30 @@ void release(Destroy destroy) noexcept {
   }
 }
 
+constexpr int64_t kLargestDropped = int64_t{32} << 10;
+
+class Dropped {
+ public:
+  using Buffers = std::vector<std::pair<const PJRT_Api*, PJRT_Buffer*>>;
+
+  bool add(const PJRT_Api* api, PJRT_Buffer* buffer) {
+    std::scoped_lock lock(mutex_);
+    if (buffers_.size() == kCapacity) return false;
+    buffers_.emplace_back(api, buffer);
+    return true;
+  }
+
+  Buffers take() {
+    std::scoped_lock lock(mutex_);
+    return std::exchange(buffers_, {});
+  }
+
+ private:
+  static constexpr size_t kCapacity = 2048;
+  std::mutex mutex_;
+  Buffers buffers_;
+};
+
 }  // namespace
 
 void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
@@ -86,14 +112,34 @@ void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
                                   .error = error};
   api->PJRT_Error_Message(&message);
   const std::string text(message.message, message.message_size);
+  PJRT_Error_GetCode_Args kind{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
+  api->PJRT_Error_GetCode(&kind);
   PJRT_Error_Destroy_Args destroy{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE,
                                   .error = error};
   api->PJRT_Error_Destroy(&destroy);
+  if (kind.code == PJRT_Error_Code_RESOURCE_EXHAUSTED) {
+    throw OutOfMemory(cat("xla out of memory: ", text));
+  }
   throw Error(cat(text, " (from ", call, ")"));
 }
 
+void count_as_used(Buffer& buffer, int64_t bytes) {
+  buffer.get_deleter().counted_bytes = bytes;
+  memory().add(bytes);
+}
+
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
-  release([&] { PJRT_CALL(api, PJRT_Buffer_Destroy, .buffer = buffer); });
+  memory().add(-counted_bytes);
+  release([&] {
+    if (counted_bytes > 0 && counted_bytes <= kLargestDropped &&
+        immortal<Dropped>().add(api, buffer))
+      return;
+    PJRT_CALL(api, PJRT_Buffer_Destroy, .buffer = buffer);
+  });
+}
+
+void free_dropped_buffers() {
+  for (const auto& [api, buffer] : immortal<Dropped>().take()) Release{api}(buffer);
 }
 
 void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
@@ -121,12 +167,14 @@ Client::Client(const std::string& library_path, const Options& create_options) {
 }
 
 Buffer Client::upload(const void* data, const Type& type) const {
+  memory().require(type.bytes());
   const auto sent = PJRT_CALL(
       api_, PJRT_Client_BufferFromHostBuffer, .client = client_, .data = data,
       .type = buffer_type(type.dtype), .dims = type.dims.data(), .num_dims = type.dims.size(),
       .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
       .device = device_);
   Buffer buffer(sent.buffer, Release{api_});
+  count_as_used(buffer, type.bytes());
   await(api_, sent.done_with_host_buffer);
   return buffer;
 }
@@ -172,6 +220,20 @@ Executable Client::compile(const std::string& stablehlo, const Options& override
       PJRT_CALL(api_, PJRT_Client_Compile, .client = client_, .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());
   return {compiled.executable, Release{api_}};
+}
+
+int64_t Client::scratch_bytes(const Executable& executable) const {
+  PJRT_Executable* compiled =
+      PJRT_CALL(api_, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = executable.get())
+          .executable;
+  int64_t bytes = 0;
+  try {
+    bytes = PJRT_CALL(api_, PJRT_Executable_GetCompiledMemoryStats, .executable = compiled)
+                .temp_size_in_bytes;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the entry point is optional.
+  }
+  PJRT_CALL(api_, PJRT_Executable_Destroy, .executable = compiled);
+  return bytes;
 }
 
 std::vector<Buffer> Client::execute(const Executable& executable,

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/type.h"
+#include "pjrt/memory.h"
 #include "pjrt/options.h"
 
 struct PJRT_Api;
@@ -26,12 +27,18 @@ struct Error : std::runtime_error {
 
 struct Release {
   const PJRT_Api* api = nullptr;
+  int64_t counted_bytes = 0;
   void operator()(PJRT_Buffer* buffer) const noexcept;
   void operator()(PJRT_LoadedExecutable* executable) const noexcept;
 };
 
 using Buffer = std::unique_ptr<PJRT_Buffer, Release>;
 using Executable = std::unique_ptr<PJRT_LoadedExecutable, Release>;
+
+// Freeing a buffer costs as much as recording an op, so small ones wait for a call of this.
+void free_dropped_buffers();
+// Makes the buffer count as used memory until it is freed.
+void count_as_used(Buffer& buffer, int64_t bytes);
 
 // Plugins cannot be unloaded, so a client lives as long as the process.
 class Client {
@@ -50,6 +57,8 @@ class Client {
   uintptr_t address(const Buffer& buffer) const;
 
   Executable compile(const std::string& stablehlo, const Options& overrides) const;
+  // What a run needs beside its inputs and outputs; zero if the plugin does not say.
+  int64_t scratch_bytes(const Executable& executable) const;
   std::vector<Buffer> execute(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
                               size_t output_count) const;
 

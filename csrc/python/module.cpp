@@ -4,16 +4,20 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "base/process.h"
 #include "device/compiled_graph.h"
+#include "device/decomposition.h"
+#include "device/errors.h"
 #include "device/generator.h"
 #include "device/tensor.h"
 #include "distributed/backend.h"
 #include "graph/metrics.h"
 #include "graph/runtime.h"
 #include "kernels/kernels.h"
+#include "pjrt/host_memory.h"
 
 namespace py = pybind11;
 
@@ -39,9 +43,35 @@ void set_plugin_chooser(const py::function& choose) {
         .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
         .compile_options = {chosen.attr("compile_options").cast<pjrt::Options>(),
                             chosen.attr("cpu_kernels").cast<bool>()},
-        .environment = chosen.attr("environment").cast<std::map<std::string, std::string>>()};
+        .environment = chosen.attr("environment").cast<std::map<std::string, std::string>>(),
+        .memory_limit = chosen.attr("memory_limit").cast<int64_t>(),
+        .cached_programs = chosen.attr("cached_programs").cast<size_t>()};
   };
   Runtime::set_host({choose_plugin, kernels::register_kernels, check_interrupt});
+}
+
+py::dict by_name(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  py::dict values;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const c10::Argument& argument = op.schema().arguments()[i];
+    const bool is_dtype = stack[i].isInt() && argument.real_type()->str().starts_with("ScalarType");
+    values[py::str(argument.name())] =
+        is_dtype ? py::cast(stack[i].toScalarType()) : torch::jit::toPyObject(stack[i]);
+  }
+  return values;
+}
+
+void set_decompositions(const py::function& exists, const py::function& run) {
+  device::set_decompositions(
+      [exists = exists.inc_ref()](const c10::OperatorHandle& op) {
+        const py::gil_scoped_acquire gil;
+        return exists(op.operator_name().name, op.operator_name().overload_name).cast<bool>();
+      },
+      [run = run.inc_ref()](const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+        const py::gil_scoped_acquire gil;
+        return run(op.operator_name().name, op.operator_name().overload_name, by_name(op, stack))
+            .cast<device::Decompose::result_type>();
+      });
 }
 
 void sync(bool wait) {
@@ -61,6 +91,7 @@ void wait(bool raise_errors) {
 
 void bind_runtime(py::module_& module) {
   module.def("set_plugin_chooser", set_plugin_chooser);
+  module.def("set_decompositions", set_decompositions);
   module.def("is_running", [] { return Runtime::if_running() != nullptr; });
   module.def("is_forked_child", is_forked_child);
   // An exit handler written in Python cannot change the exit status.
@@ -77,6 +108,25 @@ void bind_runtime(py::module_& module) {
       "buffer_address",
       [](const at::Tensor& tensor) {
         return Runtime::get().address_of(device::storage_of(tensor));
+      },
+      WithoutGil());
+}
+
+void bind_memory(py::module_& module) {
+  module.def(
+      "memory",
+      [] {
+        Runtime::get().wait();
+        return std::tuple(pjrt::memory().used(), pjrt::memory().peak(), pjrt::memory().limit());
+      },
+      WithoutGil());
+  module.def("reset_peak_memory", [] { pjrt::memory().reset_peak(); });
+  module.def("trim_memory", pjrt::trim_pool, WithoutGil());
+  module.def(
+      "fence",
+      [](const std::vector<at::Tensor>& tensors) {
+        for (const at::Tensor& tensor : tensors)
+          Runtime::get().tape().fence(device::storage_of(tensor));
       },
       WithoutGil());
 }
@@ -167,14 +217,13 @@ void bind_distributed(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
-      std::rethrow_exception(std::move(error));
-    } catch (const graph::IndexError& bad_index) {
-      PyErr_SetString(PyExc_IndexError, bad_index.what());
+      device::with_torch_errors([&] { std::rethrow_exception(std::move(error)); });
     } catch (const c10::Error&) {
       torch::translate_exception_to_python(std::current_exception());
     }
   });
   bind_runtime(module);
+  bind_memory(module);
   bind_metrics(module);
   bind_compiler(module);
   bind_distributed(module);

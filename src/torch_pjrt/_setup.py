@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_pjrt import _C, device_module, distributed, patches, plugin, steps
+from torch_pjrt import _C, decompositions, device_module, distributed, patches, plugin, steps
 
 _UNUSED_PRIORITY = 37
 
 
 def register_with_torch() -> None:
     _C.set_plugin_chooser(plugin.choose)
+    _C.set_decompositions(decompositions.exists, decompositions.run)
     torch._register_device_module("xla", device_module)
     register_optimizer_step_post_hook(steps.after_optimizer_step)
     torch.serialization.register_package(_UNUSED_PRIORITY, _tag_storage, _restore_storage)

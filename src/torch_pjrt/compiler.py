@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from torch_pjrt import _C
+from torch_pjrt import _C, partitioner
 
 # What their ops do besides computing tensors is nothing, or is recorded too.
 _PURE_NAMESPACES = {"aten", "prims", "_c10d_functional", "_c10d_functional_autograd", "c10d"}
@@ -27,7 +27,11 @@ def openxla(module: GraphModule, example_inputs: Sequence[object]) -> Callable[.
         run = _BoxedGraph(module, tracks_views=True)
         return lambda *arguments: run(list(arguments))
     kept = _return_collectives(module)
-    backend = aot_autograd(fw_compiler=_compile_half, keep_inference_input_mutations=True)
+    backend = aot_autograd(
+        fw_compiler=_compile_half,
+        partition_fn=partitioner.partition,
+        keep_inference_input_mutations=True,
+    )
     # Replaying views goes wrong on inputs that alias each other; as_strided is exact here.
     with torch._functorch.config.patch(view_replay_for_aliased_outputs=False):
         compiled = backend(module, example_inputs)

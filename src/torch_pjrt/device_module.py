@@ -67,3 +67,33 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     set_device(device)
     _C.default_generator().set_state(new_state.cpu())
+
+
+def memory_allocated(device: Device = None) -> int:
+    """The bytes of the computed tensors. What is only recorded takes none yet."""
+    set_device(device)
+    return _C.memory()[0]
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    """The most bytes in use at once, with each program's scratch."""
+    set_device(device)
+    return _C.memory()[1]
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    set_device(device)
+    _C.wait(False)
+    _C.reset_peak_memory()
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The bytes that are free, and the limit."""
+    set_device(device)
+    used, _, limit = _C.memory()
+    return limit - used, limit
+
+
+def empty_cache() -> None:
+    """Returns freed memory to the system."""
+    _C.trim_memory()

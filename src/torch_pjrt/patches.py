@@ -12,15 +12,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import device_module
+from torch_pjrt import _C, device_module
 from torch_pjrt._import_hook import after_import
+
+_PLAIN_PARAMETERS = {(torch.nn.Parameter, True, torch.float32)}
 
 
 def apply() -> None:
     _let_manual_seed_reach_the_device()
     _default_to_foreach()
+    _allow_fused_optimizers()
+    _fuse_adam()
     _refuse_byteswap()
     _keep_a_default_backend()
+    after_import("torch.utils.checkpoint", _fence_recomputation)
     after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
     after_import("torch.distributed._functional_collectives", _let_dynamo_trace_broadcast)
 
@@ -35,15 +40,66 @@ def _let_manual_seed_reach_the_device() -> None:
     torch.random._seed_custom_device = seed_custom_device
 
 
-def _default_to_foreach() -> None:
-    name = "_get_foreach_kernels_supported_devices"
-    others = getattr(torch.utils._foreach_utils, name)
+def _add_to_devices(function: str, *importers: str) -> None:
+    others = getattr(torch.utils._foreach_utils, function)
 
     def supported_devices() -> list[str]:
         return [*others(), "xla"]
 
-    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"):
-        setattr(importlib.import_module(module), name, supported_devices)
+    for module in importers:
+        setattr(importlib.import_module(module), function, supported_devices)
+
+
+def _default_to_foreach() -> None:
+    importers = ("torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils")
+    _add_to_devices("_get_foreach_kernels_supported_devices", *importers)
+
+
+def _allow_fused_optimizers() -> None:
+    _add_to_devices("_get_fused_kernels_supported_devices", "torch.optim.optimizer")
+
+
+def _fuse_adam() -> None:
+    """The foreach form records nine ops for each parameter, and reads each step count twice."""
+    adam = importlib.import_module("torch.optim.adam")
+    foreach = adam._multi_tensor_adam
+
+    @functools.wraps(foreach)
+    def multi_tensor_adam(*lists: list[torch.Tensor], **options: Any) -> None:
+        parameters, steps = lists[0], lists[-1]
+        if (
+            torch.compiler.is_compiling()
+            or options["differentiable"]
+            or options["capturable"]
+            or any(type(options[name]) is not float for name in ("lr", "beta1", "beta2"))
+            or {(type(p), p.is_xla, p.dtype) for p in parameters} != _PLAIN_PARAMETERS
+        ):
+            foreach(*lists, **options)
+            return
+        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+        fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+        names = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
+        fused(*lists, **{name: options[name] for name in names})
+
+    vars(adam)["_multi_tensor_adam"] = multi_tensor_adam
+
+
+def _fence_recomputation(checkpoint: ModuleType) -> None:
+    """Else XLA merges the recomputation with the first run, and keeps all that made."""
+
+    def fence(arguments: Any) -> Any:
+        leaves = torch.utils._pytree.tree_leaves(arguments)
+        if tensors := [x for x in leaves if type(x) is torch.Tensor and x.is_xla]:
+            _C.fence([x for x in tensors if torch._C._has_storage(x)])
+        return arguments
+
+    detach, start_frame = checkpoint.detach_variable, checkpoint._CheckpointFrame.__init__
+
+    def start_fenced_frame(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        start_frame(frame, lambda *inputs: recompute(*fence(inputs)), *args, **kwargs)
+
+    vars(checkpoint)["detach_variable"] = lambda inputs: detach(fence(inputs))
+    checkpoint._CheckpointFrame.__init__ = start_fenced_frame
 
 
 def _refuse_byteswap() -> None:

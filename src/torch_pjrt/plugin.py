@@ -1,6 +1,9 @@
 """Chooses the PJRT plugin and its options, when the device is first used."""
 
+import contextlib
 import importlib.util
+import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +25,8 @@ class Plugin(NamedTuple):
     compile_options: dict[str, settings.Option]
     cpu_kernels: bool
     environment: dict[str, str]
+    memory_limit: int
+    cached_programs: int
 
 
 def device_type() -> str:
@@ -44,7 +49,18 @@ def choose() -> Plugin:
         _COMPILE_OPTIONS | settings.options("TORCH_PJRT_COMPILE_OPTIONS"),
         settings.flag("TORCH_PJRT_CPU_KERNELS", default=True),
         {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_rank())},
+        settings.integer("TORCH_PJRT_MEMORY_LIMIT", least=1)
+        or (_host_memory() if kind == "CPU" else sys.maxsize),
+        settings.integer("XLA_COMPILATION_CACHE_SIZE", least=1) or 1024,
     )
+
+
+def _host_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's own limit.
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(limits)
 
 
 def _cpu_library() -> str:

@@ -1,0 +1,105 @@
+#include "hlo/algorithms.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "hlo/elementwise.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+std::vector<Type> types_of(const Ops& values) {
+  std::vector<Type> types;
+  for (Op value : values) types.push_back(value.type());
+  return types;
+}
+
+const char* truth(bool value) { return value ? "true" : "false"; }
+
+// XLA expands calls of these names itself, on every backend.
+Ops builtin(std::string_view name, const Ops& operands, const std::vector<Type>& results) {
+  return operands[0].builder().emit_many("stablehlo.custom_call", operands, results,
+                                         cat("call_target_name = \"", name, '"'));
+}
+
+}  // namespace
+
+Ops while_loop(const Ops& state, const std::function<Op(const Ops&)>& goes_on,
+               const std::function<Ops(const Ops&)>& step) {
+  Builder& builder = state.at(0).builder();
+  const std::vector<Type> types = types_of(state);
+  const std::string condition =
+      builder.region(types, [&](const Ops& now) { return Ops{goes_on(now)}; });
+  const std::string body = builder.region(types, step);
+  return builder.emit_many("stablehlo.while", state, types, "", condition + ", " + body);
+}
+
+Ops for_loop(Op count, const Ops& state, const std::function<Ops(Op, const Ops&)>& step) {
+  Ops counted = state;
+  counted.push_back(count.builder().integer(0));
+  counted = while_loop(
+      counted, [&](const Ops& now) { return now.back() < count; },
+      [&](const Ops& now) {
+        Ops next = step(now.back(), Ops(now.begin(), now.end() - 1));
+        next.push_back(now.back() + 1);
+        return next;
+      });
+  counted.pop_back();
+  return counted;
+}
+
+Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {
+  std::vector<Type> pairs;
+  for (Op x : arrays) pairs.insert(pairs.end(), 2, {x.dtype(), {}});
+  Builder& builder = arrays.at(0).builder();
+  return builder.emit_many(
+      "stablehlo.sort", arrays, types_of(arrays),
+      cat("dimension = ", axis, " : i64, is_stable = true"),
+      builder.region(pairs, [&](const Ops& pair) { return Ops{precedes(pair[0], pair[1])}; }));
+}
+
+Ops top_k(Op x, int64_t k) {
+  Dims dims = x.dims();
+  dims.back() = k;
+  return x.builder().emit_many("chlo.top_k", {x}, {{x.dtype(), dims}, {DType::kI32, dims}},
+                               cat("k = ", k, " : i64"));
+}
+
+Op fft(Op x, std::string_view kind, int64_t length) {
+  Type type = x.type();
+  type.dims.back() = kind == "RFFT" ? length / 2 + 1 : length;
+  if (kind == "RFFT") type.dtype = x.dtype() == DType::kF32 ? DType::kC64 : DType::kC128;
+  if (kind == "IRFFT") type.dtype = real_of(x.dtype());
+  return x.builder().emit(
+      "stablehlo.fft", {x}, type,
+      cat("fft_type = #stablehlo<fft_type ", kind, ">, fft_length = ", array_attribute({length})));
+}
+
+Op lower_cholesky(Op a) {
+  return a.builder().emit("stablehlo.cholesky", {a}, a.type(), "lower = true");
+}
+
+Op triangular_solve(Op a, Op b, bool lower, bool unit_diagonal) {
+  const auto batch_of = [](Op x) { return pick(x.dims(), range(0, x.rank() - 2)); };
+  const Dims batch = broadcast_dims(batch_of(a), batch_of(b));
+  a = broadcast_to(a, joined(batch, {a.dim(-2), a.dim(-1)}));
+  b = broadcast_to(b, joined(batch, {b.dim(-2), b.dim(-1)}));
+  if (b.numel() == 0) return b;
+  return a.builder().emit(
+      "stablehlo.triangular_solve", {a, b}, b.type(),
+      cat("left_side = true, lower = ", truth(lower), ", unit_diagonal = ", truth(unit_diagonal),
+          ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
+}
+
+Ops householder_factors(Op a) {
+  const Dims scales =
+      joined(pick(a.dims(), range(0, a.rank() - 2)), {std::min(a.dim(-2), a.dim(-1))});
+  return builtin("Qr", {a}, {a.type(), {a.dtype(), scales}});
+}
+
+Op householder_product(Op reflectors, Op scales) {
+  return builtin("ProductOfElementaryHouseholderReflectors", {reflectors, scales},
+                 {reflectors.type()})[0];
+}
+
+}  // namespace torch_pjrt::hlo

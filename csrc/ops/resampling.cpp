@@ -1,0 +1,234 @@
+// Ops whose every output is a fixed mix of a few inputs, axis by axis: interpolation, padding that
+// repeats the input, and adaptive pooling. A gradient sends the same mix the other way.
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.h"
+#include "ops/common.h"
+#include "ops/table.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+struct Tap {
+  int64_t input;
+  double weight;
+};
+using Mix = std::vector<Tap>;
+
+struct Axis {
+  int64_t index;  // Among the spatial ones.
+  int64_t inputs;
+  int64_t outputs;
+};
+using MixOf = Mix (*)(const Call&, const Axis&, int64_t output);
+
+// As the CPU rounds a coordinate for this dtype.
+double rounded(const Call& call, double value) {
+  return call.type_of(0).dtype == DType::kF64 ? value : static_cast<float>(value);
+}
+
+double step_of(const Call& call, const Axis& axis) {
+  const auto [index, inputs, outputs] = axis;
+  if (call.flag("align_corners")) {
+    return outputs > 1 ? static_cast<double>(inputs - 1) / static_cast<double>(outputs - 1) : 0;
+  }
+  const Name scale(
+      static_cast<int>(std::ssize(call.arguments) - call.outs - spatial_rank(call) + index));
+  return call.has(scale) && call.number(scale) > 0
+             ? 1 / call.number(scale)
+             : static_cast<double>(inputs) / static_cast<double>(outputs);
+}
+
+double source_of(const Call& call, const Axis& axis, int64_t output) {
+  const double step = rounded(call, step_of(call, axis));
+  const auto place = static_cast<double>(output);
+  return rounded(call, call.flag("align_corners") ? step * place : step * (place + 0.5) - 0.5);
+}
+
+int64_t inside(double input, const Axis& axis) {
+  return std::clamp<int64_t>(static_cast<int64_t>(input), 0, axis.inputs - 1);
+}
+
+Mix nearest(const Call& call, const Axis& axis, int64_t output) {
+  const float place = static_cast<float>(output) + (call.is_named("exact") ? 0.5F : 0);
+  return {{inside(std::floor(place * static_cast<float>(step_of(call, axis))), axis), 1}};
+}
+
+Mix linear(const Call& call, const Axis& axis, int64_t output) {
+  if (axis.inputs == axis.outputs) return {{output, 1}};
+  const double source = std::max(source_of(call, axis, output), 0.0);
+  const auto first = static_cast<double>(inside(source, axis));
+  const double share = std::min(source - first, 1.0);
+  return {{inside(first, axis), 1 - share}, {inside(first + 1, axis), share}};
+}
+
+double cubic_kernel(double distance, double a) {
+  const double d = std::abs(distance);
+  if (d <= 1) return ((a + 2) * d - (a + 3)) * d * d + 1;
+  return d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
+}
+
+Mix cubic(const Call& call, const Axis& axis, int64_t output) {
+  const double source = source_of(call, axis, output);
+  Mix mix;
+  for (const double shift : {-1, 0, 1, 2}) {
+    const double input = std::floor(source) + shift;
+    mix.push_back({inside(input, axis), cubic_kernel(source - input, -0.75)});
+  }
+  return mix;
+}
+
+// The kernel widens with the step, and its weights are scaled to sum to one.
+Mix antialiased(const Call& call, const Axis& axis, int64_t output) {
+  if (axis.inputs == axis.outputs) return {{output, 1}};
+  const bool is_cubic = call.is_named("cubic");
+  const double step = rounded(call, step_of(call, axis));
+  const double width = std::max(step, 1.0);
+  const double centre = rounded(call, step * (static_cast<double>(output) + 0.5));
+  const double reach = is_cubic ? 2 * width : width;
+  Mix mix;
+  double total = 0;
+  for (int64_t i = inside(centre - reach, axis); i <= inside(centre + reach, axis); ++i) {
+    const double distance = (static_cast<double>(i) + 0.5 - centre) / width;
+    mix.push_back(
+        {i, is_cubic ? cubic_kernel(distance, -0.5) : std::max(1 - std::abs(distance), 0.0)});
+    total += mix.back().weight;
+  }
+  for (Tap& tap : mix) tap.weight = total != 0 ? tap.weight / total : 0;
+  return mix;
+}
+
+Mix padding(const Call& call, const Axis& axis, int64_t output) {
+  const int64_t rank = spatial_rank(call);
+  const int64_t place = output - call.integers("padding", 2 * rank)[2 * (rank - 1 - axis.index)];
+  const int64_t last = axis.inputs - 1;
+  const int64_t reflected = last - std::abs(last - std::abs(place));
+  return {{std::clamp<int64_t>(call.is_named("reflection") ? reflected : place, 0, last), 1}};
+}
+
+Mix adaptive(const Call& /*call*/, const Axis& axis, int64_t output) {
+  const int64_t start = output * axis.inputs / axis.outputs;
+  const int64_t end = ((output + 1) * axis.inputs - 1) / axis.outputs + 1;
+  Mix mix;
+  for (int64_t i = start; i < end; ++i) mix.push_back({i, 1 / static_cast<double>(end - start)});
+  return mix;
+}
+
+// Every output's mix, filled up to one width with taps of no weight.
+struct Taps {
+  Taps(const Call& call, MixOf mix_of, const Axis& axis) : outputs(axis.outputs) {
+    std::vector<Mix> mixes;
+    for (int64_t i = 0; i < outputs; ++i) mixes.push_back(mix_of(call, axis, i));
+    for (const Mix& mix : mixes) width = std::max(width, std::ssize(mix));
+    for (Mix& mix : mixes) {
+      mix.resize(width, {mix.back().input, 0});
+      for (const Tap& tap : mix) {
+        inputs.push_back(tap.input);
+        weights.push_back(tap.weight);
+      }
+    }
+    repeats = std::ssize(inputs) % axis.inputs == 0 ? std::ssize(inputs) / axis.inputs : 0;
+    for (int64_t i = 0; i < std::ssize(inputs) && repeats != 0; ++i) {
+      if (inputs[i] != i / repeats) repeats = 0;
+    }
+  }
+
+  // Puts [outputs, width] in the place of `axis`.
+  Op gathered(Op x, int64_t axis) const {
+    const Dims dims = replaced(x.dims(), axis, {outputs, width});
+    if (repeats == 0) return reshape(taken_along(x, axis, x.builder().integers(inputs)), dims);
+    return reshape(broadcast_in_dim(x, replaced(x.dims(), axis, {x.dim(axis), repeats}),
+                                    other_axes(x.rank() + 1, {axis + 1})),
+                   dims);
+  }
+
+  Op scattered(Op x, int64_t axis, int64_t size) const {
+    const Dims rest = pick(x.dims(), other_axes(x.rank(), {axis + 1}));
+    if (repeats != 0) return sum_of(reshape(x, replaced(rest, axis, {size, repeats})), {axis + 1});
+    const Op zeros = full(x.builder(), {x.dtype(), replaced(rest, axis, {size})}, 0);
+    return scattered_along(zeros, axis, x.builder().integers(inputs),
+                           reshape(x, replaced(rest, axis, {outputs * width})), std::plus<>());
+  }
+
+  // Not a plain product, through whose zeros a NaN would spread.
+  Op weighted(Op x, int64_t axis) const {
+    if (width == 1 && std::ranges::count(weights, 1.0) == outputs) return x;
+    const Op factors = reshape(x.builder().reals(weights, x.dtype()),
+                               joined({outputs, width}, Dims(x.rank() - axis - 2, 1)));
+    return select(eq(factors, 0), 0, x * factors);
+  }
+
+  int64_t outputs;
+  int64_t width = 0;
+  Dims inputs;
+  std::vector<double> weights;
+  // If not zero, the taps are each input in order, this many times, which needs no gather.
+  int64_t repeats;
+};
+
+Op resample(Call& call, MixOf mix_of) {
+  Op x = call.widened(0);
+  if (x.numel() == 0) return call.builder().real(0, x.dtype());
+  const int64_t first = x.rank() - spatial_rank(call);
+  for (int64_t axis = x.rank() - 1; axis >= first; --axis) {
+    const int64_t size = call.result().dims[axis];
+    if (call.is_named("backward")) {
+      const Taps taps(call, mix_of, {axis - first, size, x.dim(axis)});
+      const Op shares = broadcast_in_dim(x, replaced(x.dims(), axis, {taps.outputs, taps.width}),
+                                         other_axes(x.rank() + 1, {axis + 1}));
+      x = taps.scattered(taps.weighted(shares, axis), axis, size);
+    } else {
+      const Taps taps(call, mix_of, {axis - first, x.dim(axis), size});
+      const Op terms = taps.weighted(taps.gathered(x, axis), axis);
+      x = taps.width == 1 ? reshape(terms, replaced(x.dims(), axis, {size}))
+                          : sum_of(terms, {axis + 1});
+    }
+  }
+  return x;
+}
+
+Results adaptive_max_pool(Call& call) {
+  const Op x = call.widened("self");
+  const int64_t first = x.rank() - spatial_rank(call);
+  hlo::Builder& builder = call.builder();
+  Ops best = {x, plane_positions(builder, x.dims(), first)};
+  for (int64_t axis = x.rank() - 1; axis >= first; --axis) {
+    const Taps taps(call, adaptive, {axis - first, x.dim(axis), call.result().dims[axis]});
+    best = hlo::reduce({taps.gathered(best[0], axis), taps.gathered(best[1], axis)},
+                       {lowest(builder, x.dtype()), highest(builder, DType::kI32)}, {axis + 1},
+                       pooled_maximum);
+  }
+  return {best[0], best[1]};
+}
+
+void add_with_gradient(Table& table, const std::string& name, MixOf mix_of) {
+  const bool mixes = mix_of != nearest && mix_of != padding;
+  table.add(cat(name, ' ', name, "_backward"),
+            [mix_of](Call& call) { return resample(call, mix_of); },
+            {.complex = !mixes, .accepts = [mixes](const Signature& call) {
+               return !mixes || is_float(call.type_of(0).dtype);
+             }});
+}
+
+}  // namespace
+
+void add_resampling(Table& table) {
+  for (const char* rank : {"1d", "2d", "3d"}) {
+    add_with_gradient(table, cat("upsample_nearest", rank), nearest);
+    add_with_gradient(table, cat("_upsample_nearest_exact", rank), nearest);
+    add_with_gradient(table, cat("reflection_pad", rank), padding);
+    add_with_gradient(table, cat("replication_pad", rank), padding);
+  }
+  add_with_gradient(table, "upsample_linear1d", linear);
+  add_with_gradient(table, "upsample_bilinear2d", linear);
+  add_with_gradient(table, "upsample_trilinear3d", linear);
+  add_with_gradient(table, "upsample_bicubic2d", cubic);
+  add_with_gradient(table, "_upsample_bilinear2d_aa", antialiased);
+  add_with_gradient(table, "_upsample_bicubic2d_aa", antialiased);
+  add_with_gradient(table, "_adaptive_avg_pool2d", adaptive);
+  add_with_gradient(table, "_adaptive_avg_pool3d", adaptive);
+  table.add("adaptive_max_pool2d adaptive_max_pool3d", adaptive_max_pool);
+}
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,121 @@
+"""Splits a graph into its forward and backward halves, as PyTorch does, then adapts the two."""
+
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import default_partition, must_recompute
+from torch.fx import GraphModule, Node
+
+from torch_pjrt import _C
+
+# Below this, saving a tensor costs the host more than a copy of it would cost the device.
+_LARGEST_BUNDLED = 2**14
+_FEWEST_BUNDLED = 16
+
+
+def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    recomputed = {node.name for node in joint.graph.nodes if must_recompute(node)}
+    forward, backward = default_partition(joint, inputs, **options)
+    _bundle_small_saved_tensors(
+        forward,
+        backward,
+        options["num_fwd_outputs"],
+        set(options.get("static_lifetime_input_indices") or ()),
+    )
+    _fence_recomputation(backward, recomputed)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def fenced(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.clone()
+    _C.fence([copy])
+    return copy
+
+
+def _fence_recomputation(backward: GraphModule, recomputed: set[str]) -> None:
+    """Else XLA merges a checkpoint's recomputation with the first run, and keeps all that made."""
+    graph = backward.graph
+    fences: dict[Node, Node] = {}
+    for node in [each for each in graph.nodes if each.name in recomputed and each.all_input_nodes]:
+        for source in node.all_input_nodes:
+            value = source.meta.get("val")
+            if source.name in recomputed and source.op != "placeholder":
+                continue
+            if not isinstance(value, torch.Tensor) or not value.is_xla:
+                continue
+            if source not in fences:
+                with graph.inserting_before(node):
+                    fences[source] = graph.call_function(fenced, (source,))
+            node.replace_input_with(source, fences[source])
+
+
+def _storage_of(node: object) -> int | None:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    is_plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.untyped_storage()._cdata if is_plain else None  # type: ignore[union-attr]
+
+
+def _is_small(node: Node) -> bool:
+    value = node.meta["val"]
+    return (
+        value.is_xla
+        and value.dtype == torch.float32
+        and all(type(number) is int and number > 0 for number in (*value.shape, *value.stride()))
+        and value.numel() <= _LARGEST_BUNDLED
+        and not node.meta.get("saved_tensor_with_no_vc_check")
+    )
+
+
+def _bundle_small_saved_tensors(
+    forward: GraphModule, backward: GraphModule, first: int, parameters: set[int]
+) -> None:
+    """Saves them as one. Within a program, XLA cancels the joining against the splitting."""
+    output = forward.graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    # Autograd must still notice a write to the caller's own inputs and outputs.
+    inputs = enumerate(forward.graph.find_nodes(op="placeholder"))
+    visible = (*(node for i, node in inputs if i not in parameters), *results[:first])
+    shared = {None, *map(_storage_of, visible)}
+    small = [n for n in results[first:] if _storage_of(n) not in shared and _is_small(n)]
+    if len(small) < _FEWEST_BUNDLED:
+        return
+    values = [node.meta["val"] for node in small]
+    orders = [sorted(range(x.dim()), key=lambda axis: -x.stride(axis)) for x in values]
+    whole = values[0].new_empty(sum(x.numel() for x in values))
+
+    with forward.graph.inserting_before(output):
+        bundle = forward.graph.call_function(_join, (small, orders))
+    bundle.meta["val"] = whole
+    bundled = set(small)
+    kept = [i for i, node in enumerate(results) if i < first or node not in bundled]
+    output.args = ((*results[:first], bundle, *(results[i] for i in kept[first:])),)
+    if descriptions := output.meta.get("desc"):
+        output.meta["desc"] = descriptions[: len(kept) + 1]
+
+    graph = backward.graph
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    first_saved = next(n for n in results[first:] if _storage_of(n) is not None)
+    with graph.inserting_before(placeholders[first_saved.name]):
+        received = graph.placeholder("bundle")
+    received.meta["val"] = whole
+    start = 0
+    for node, value, order in zip(small, values, orders, strict=True):
+        old = placeholders[node.name]
+        with graph.inserting_before(min(old.users)):
+            part = graph.call_function(_part, (received, start, list(value.shape), order))
+        old.replace_all_uses_with(part, propagate_meta=True)
+        graph.erase_node(old)
+        start += value.numel()
+
+
+def _join(tensors: list[torch.Tensor], orders: list[list[int]]) -> torch.Tensor:
+    return torch.cat([x.permute(order).flatten() for x, order in zip(tensors, orders, strict=True)])
+
+
+def _part(bundle: torch.Tensor, start: int, shape: list[int], order: list[int]) -> torch.Tensor:
+    """Its axes lie in memory as the saved tensor's did, which later views rely on."""
+    stored = torch.Size(shape[axis] for axis in order)
+    piece = bundle[start : start + stored.numel()].view(stored)
+    return piece.permute([order.index(axis) for axis in range(len(order))])
