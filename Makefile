@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 PACKAGED := $(filter csrc/%,$(NATIVE)) $(shell find src -name '*.py' -o -name '*.pyi')
 
-.PHONY: install demo test lint format clean
+.PHONY: install demo test test-full operators lint format clean
 
 install: .venv/installed
 
@@ -25,7 +25,14 @@ demo: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_language_model.py
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
+
+test-full: install
+	$(BIN)/pip install --quiet transformers
+	TORCH_PJRT_TEST_FULL=1 $(BIN)/pytest --numprocesses auto
+
+operators: install
+	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)

@@ -93,11 +93,47 @@ def test_dropout_draws_a_fresh_mask_without_compiling(dropout):
     assert (compilations(), fallbacks()) == (0, [])
 
 
-@pytest.mark.filterwarnings("ignore:.*has no xla lowering")
-def test_other_samplers_follow_the_device_generator():
-    samples = []
-    for seed in (4, 4, 5):
-        torch.xla.manual_seed(seed)
-        samples.append([torch.randperm(50, device="xla"), torch.empty(9, device="xla").cauchy_()])
-    same(samples[0], samples[1])
-    assert not any(torch.equal(a, b) for a, b in zip(samples[0], samples[2], strict=True))
+D = torch.distributions
+# Each takes a function that puts a parameter on the device.
+DISTRIBUTIONS = {
+    "beta": lambda t: D.Beta(t(0.5), t(2.0)),
+    "binomial": lambda t: D.Binomial(t(20.0), t(0.7)),
+    "rare binomial": lambda t: D.Binomial(t(1000.0), t(0.001)),
+    "categorical": lambda t: D.Categorical(t([0.1, 0.0, 0.6, 0.3])),
+    "cauchy": lambda t: D.Cauchy(t(1.0), t(2.0)),
+    "exponential": lambda t: D.Exponential(t(3.0)),
+    "gamma": lambda t: D.Gamma(t(4.0), t(2.0)),
+    "small gamma": lambda t: D.Gamma(t(0.3), t(1.0)),
+    "normal": lambda t: D.Normal(t(1.0), t(2.0)),
+    "poisson": lambda t: D.Poisson(t(0.4)),
+    "large poisson": lambda t: D.Poisson(t(300.0)),
+}
+SAMPLERS = {
+    name: lambda device, make=make: make(lambda x: torch.tensor(x, device=device)).sample((COUNT,))
+    for name, make in DISTRIBUTIONS.items()
+} | {
+    "geometric": lambda device: torch.empty(COUNT, device=device).geometric_(0.3),
+    "log-normal": lambda device: torch.empty(COUNT, device=device).log_normal_(1, 0.5),
+    "any byte": lambda device: torch.empty(COUNT, device=device, dtype=torch.uint8).random_(),
+    "complex": lambda device: torch.randn(COUNT, device=device, dtype=torch.cfloat).abs(),
+    "rrelu": lambda device: F.rrelu(-torch.ones(COUNT, device=device), training=True),
+    "second pick": lambda device: (
+        torch.arange(4.0, device=device).expand(COUNT, 4).multinomial(2)[:, 1]
+    ),
+    "displacement": lambda device: torch.randperm(COUNT, device=device).diff(),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_samples_are_distributed_as_the_cpus(name):
+    ours, theirs = (SAMPLERS[name](device).cpu().sort().values for device in ("xla", "cpu"))
+    below = [torch.searchsorted(each, theirs, right=True) for each in (ours, theirs)]
+    assert (below[0] - below[1]).abs().max() / COUNT < 3 / COUNT**0.5
+    assert fallbacks() == []
+
+
+def test_fork_rng_restores_the_device_generator():
+    with torch.random.fork_rng(device_type="xla"):
+        inside = torch.randperm(50, device="xla")
+    same(torch.randperm(50, device="xla"), inside)
+    same(inside.sort().values, torch.arange(50))

@@ -80,7 +80,8 @@ class Describer {
     return ops::Operand{.type = geometry_of(given).type(),
                         .index = tensors_++,
                         .conjugated = given.is_conj(),
-                        .negated = given.is_neg()};
+                        .negated = given.is_neg(),
+                        .contiguous = given.is_contiguous()};
   }
 
   ops::Operand scalar(c10::ScalarType type) {

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "device/lowered_op.h"
+#include "device/sequences.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
 #include "graph/runtime.h"
@@ -43,6 +44,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   if (!to.is_xla()) return to.copy_(to_host(from));
   if (from.is_xla() && can_share(to, from)) {
     runtime.tape().share(storage_of(to), storage_of(from));
+    growth_of(to).set_length(growth_of(from).length());
   } else if (from.is_xla() || (from.is_cpu() && from.dim() == 0 && to.numel() > 1)) {
     record_copy(to, from);
   } else {

@@ -13,6 +13,7 @@
 #include "device/decomposition.h"
 #include "device/fallback.h"
 #include "device/generator.h"
+#include "device/sequences.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
 #include "graph/capture.h"
@@ -60,14 +61,26 @@ bool has_unusual_scalar(const Recipe& recipe, const Arguments& arguments) {
   });
 }
 
-bool has_overlap(const Recipe& recipe, const Arguments& arguments) {
+// No signature shows how the operands overlap, so the CPU is asked whenever they do.
+void check_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
+                   const ops::Traits& traits, const Recipe& recipe, const Arguments& arguments) {
+  bool writes_input = false;
   for (size_t written : recipe.writes) {
     if (written >= arguments.tensors.size()) continue;
     for (size_t read : recipe.reads) {
-      if (has_partial_overlap(*arguments.tensors[written], *arguments.tensors[read])) return true;
+      const at::Tensor& target = *arguments.tensors[written];
+      const at::Tensor& source = *arguments.tensors[read];
+      if (read == written || !target.is_alias_of(source)) continue;
+      if (has_partial_overlap(target, source)) {
+        probe_overlap(op, values, traits);
+        return;
+      }
+      writes_input = writes_input || target.storage_offset() == source.storage_offset();
     }
   }
-  return false;
+  if (!writes_input || *recipe.may_write_input) return;
+  probe_overlap(op, values, traits);
+  *recipe.may_write_input = true;
 }
 
 void cut_after_backward() {
@@ -93,13 +106,15 @@ LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering)
       lowering_(lowering),
       traits_(lowering != nullptr ? lowering->traits : ops::Traits{}),
       roles_(roles_of(op_.schema(), traits_)),
-      calls_(graph::counter("xla::" + op_.operator_name().name.substr(sizeof("aten::") - 1))) {}
+      calls_(graph::counter(
+          "xla::" + op_.operator_name().name.substr(op_.operator_name().name.rfind(':') + 1))) {}
 
 void LoweredOp::record(torch::jit::Stack& stack) {
   graph::Runtime::get();  // A forked child must raise before a probe hangs it in OpenMP.
   if (roles_.size() > 1 && roles_[1] == Role::kIndices) {
     prepare_indices(std::span(stack).last(roles_.size()));
   }
+  if (Growth::exists() && run_if_bookkeeping(op_, stack)) return;
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, roles_.size());
   thread_local Words signature;
   Arguments arguments(op_, roles_, values, signature);
@@ -117,7 +132,7 @@ void LoweredOp::record(torch::jit::Stack& stack) {
     return;
   }
   if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, traits_);
-  if (has_overlap(*recipe, arguments)) probe_overlap(op_, values);
+  check_overlap(op_, values, traits_, *recipe, arguments);
 
   auto& tensors = arguments.tensors;
   for (const auto& [position, geometry] : recipe->resizes) {

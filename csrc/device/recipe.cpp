@@ -150,10 +150,15 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
   }
 }
 
-void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
+                   const ops::Traits& traits) {
   AliasedStandIns zeros(
       [](const at::Tensor& bytes) { return at::zeros(bytes.sizes(), at::kByte); });
-  const HostRun run(op, values, zeros, at::detail::createCPUGenerator());
+  const auto stand_in = [&](const at::Tensor& tensor, const c10::Argument& argument) {
+    const at::Tensor view = zeros(tensor, argument);
+    return traits.probes_ones ? view.fill_(1) : view;
+  };
+  const HostRun run(op, values, stand_in, at::detail::createCPUGenerator());
 }
 
 std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe) {

@@ -29,6 +29,8 @@ struct Recipe {
   std::vector<graph::Held> constants;
   int64_t random_keys = 0;
 
+  // Whether the CPU has let an out= tensor be one of the inputs.
+  std::shared_ptr<std::atomic<bool>> may_write_input = std::make_shared<std::atomic<bool>>();
   // The CPU may refuse a scalar outside this range, which no signature shows.
   double lowest_scalar = 0;
   double highest_scalar = 0;
@@ -40,7 +42,8 @@ HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
               const ops::Traits& traits);
 
 // The same with stand-ins that overlap as the arguments do.
-void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values);
+void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
+                   const ops::Traits& traits);
 
 // Fills in what the op returns, and gives every tensor's geometry after the call.
 std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe);

@@ -16,6 +16,7 @@
 #include "device/decomposition.h"
 #include "device/fallback.h"
 #include "device/lowered_op.h"
+#include "device/sequences.h"
 
 namespace torch_pjrt::device {
 namespace {
@@ -51,6 +52,13 @@ void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const ForeachScope scope;
   run_cpu_kernel(op, stack);
+}
+
+void run_cat(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static auto* const kernel = new LoweredOp(op, &ops::lowerings().entries().at("cat"));
+  watch_append(*stack);
+  kernel->record(*stack);
+  note_appended(stack->back().toTensor());
 }
 
 // Null for an op that has no decomposition.
@@ -141,10 +149,13 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
     if (const auto op = dispatcher.findSchema(name)) overloads.emplace(name.name, *op);
   }
   for (const auto& [name, lowering] : ops::lowerings().entries()) {
-    if (name == "copy_") continue;  // Reached through copy.cpp.
+    if (name == "copy_" || name.starts_with("torch_pjrt::")) continue;  // Registered elsewhere.
     for (const c10::OperatorHandle& op : forms_of(name, overloads)) {
-      library.impl(qualified_name(op).c_str(),
-                   CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering)));
+      library.impl(
+          qualified_name(op).c_str(),
+          qualified_name(op) == "aten::cat"
+              ? CppFunction::makeFromBoxedFunction<&run_cat>()
+              : CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering)));
     }
   }
   for (const auto& [name, op] : overloads) {

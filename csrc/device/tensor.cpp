@@ -11,6 +11,7 @@
 
 #include "base/process.h"
 #include "device/errors.h"
+#include "device/sequences.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
@@ -22,7 +23,12 @@ constexpr std::array kScalarTypes = {at::kBool,   at::kChar,         at::kShort,
                                      at::kDouble, at::kComplexFloat, at::kComplexDouble};
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::XLA);
 
-void delete_storage(void* context) { delete static_cast<graph::Storage*>(context); }
+struct Context {
+  graph::Storage storage;
+  Growth growth;
+};
+
+void delete_storage(void* context) { delete static_cast<Context*>(context); }
 
 class Allocator final : public c10::Allocator {
  public:
@@ -31,7 +37,7 @@ class Allocator final : public c10::Allocator {
     with_torch_errors([&] { pjrt::memory().check_size(static_cast<int64_t>(bytes)); });
     const uintptr_t address = bytes == 0 ? 0 : next_address_.fetch_add((bytes + 127) / 64 * 64);
     return {reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
-            new graph::Storage(static_cast<int64_t>(bytes), tape), &delete_storage, xla_device()};
+            new Context{{static_cast<int64_t>(bytes), tape}}, &delete_storage, xla_device()};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
@@ -59,12 +65,12 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> 
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
 };
 
-graph::Storage& storage_behind(const c10::DataPtr& pointer) {
-  auto* storage = pointer.cast_context<graph::Storage>(&delete_storage);
-  TORCH_CHECK(storage != nullptr,
+Context& context_of(const c10::DataPtr& pointer) {
+  auto* context = pointer.cast_context<Context>(&delete_storage);
+  TORCH_CHECK(context != nullptr,
               "this xla storage was made from an address, as by slicing a storage, which the xla "
               "device does not support: slice a tensor instead");
-  return *storage;
+  return *context;
 }
 
 c10::ScalarType checked_options(std::optional<c10::ScalarType> dtype,
@@ -157,7 +163,11 @@ void append_geometry(Words& key, const at::Tensor& tensor) {
 }
 
 graph::Storage& storage_in(const c10::Storage& storage) {
-  return storage_behind(storage.data_ptr());
+  return context_of(storage.data_ptr()).storage;
+}
+
+Growth& growth_of(const at::Tensor& tensor) {
+  return context_of(tensor.storage().data_ptr()).growth;
 }
 
 graph::Storage& storage_of(const at::Tensor& tensor) {
@@ -202,7 +212,7 @@ void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArra
   if (needed > storage.nbytes()) {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
     c10::DataPtr larger = immortal<Allocator>().allocate(needed);
-    graph::Runtime::get().tape().share(storage_behind(larger), storage_of(tensor));
+    graph::Runtime::get().tape().share(context_of(larger).storage, storage_of(tensor));
     storage.set_data_ptr_noswap(std::move(larger));
     storage.set_nbytes(needed);
   }

@@ -1,4 +1,4 @@
-// An xla tensor is an ordinary TensorImpl. Its storage's DataPtr has a graph::Storage as its
+// An xla tensor is an ordinary TensorImpl. Its storage's DataPtr has a graph::Storage in its
 // context, and an address that is unique to the storage and never dereferenced.
 #pragma once
 
@@ -8,6 +8,8 @@
 #include "graph/storage.h"
 
 namespace torch_pjrt::device {
+
+class Growth;
 
 // One process drives one device.
 inline c10::Device xla_device() { return {c10::DeviceType::XLA, 0}; }
@@ -20,6 +22,7 @@ graph::Geometry geometry_of(const at::Tensor& tensor);
 void append_geometry(Words& key, const at::Tensor& tensor);
 graph::Storage& storage_in(const c10::Storage& storage);
 graph::Storage& storage_of(const at::Tensor& tensor);
+Growth& growth_of(const at::Tensor& tensor);
 // Both check that `view`, at that offset, lies within the storage.
 graph::Place place_in(const c10::Storage& storage, int64_t offset, const graph::Geometry& view);
 graph::Place place_of(const at::Tensor& tensor, const graph::Geometry& view);

@@ -10,6 +10,13 @@
 namespace torch_pjrt::hlo {
 namespace {
 
+// What this processor makes of a float that no integer can hold. XLA always saturates.
+#ifdef __x86_64__
+constexpr bool kSaturates = false;
+#else
+constexpr bool kSaturates = true;
+#endif
+
 std::pair<Op, Op> align(std::string_view name, Term a, Term b) {
   if (!a.op) a.op = b.op.builder().real(a.number, b.op.dtype());
   if (!b.op) b.op = a.op.builder().real(b.number, a.op.dtype());
@@ -23,9 +30,12 @@ std::pair<Op, Op> align(std::string_view name, Term a, Term b) {
 
 Op compare(std::string_view direction, Term a, Term b) {
   const auto [left, right] = align("compare", a, b);
+  // Without its type, a comparison of two constants is folded as if they had no sign.
+  const char* type =
+      is_signed_integer(left.dtype()) ? ", compare_type = #stablehlo<comparison_type SIGNED>" : "";
   return left.builder().emit(
       "stablehlo.compare", {left, right}, {DType::kBool, left.dims()},
-      cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">"));
+      cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">", type));
 }
 
 Op to_real(std::string_view name, Op x) {
@@ -105,7 +115,12 @@ Op convert(Op x, DType dtype) {
   if (is_float(x.dtype()) && is_integer(dtype) && dtype != DType::kI32 && size_of(dtype) < 8) {
     x = convert(x, DType::kI64);
   }
-  return x.builder().emit("stablehlo.convert", {x}, {dtype, x.dims()});
+  const Op converted = x.builder().emit("stablehlo.convert", {x}, {dtype, x.dims()});
+  if (!kSaturates && is_float(x.dtype()) && is_signed_integer(dtype)) {
+    const double limit = std::ldexp(1.0, static_cast<int>(8 * size_of(dtype)) - 1);
+    return select(x < limit, converted, lowest(x.builder(), dtype));
+  }
+  return converted;
 }
 
 Op opaque(Op constant) { return unary("stablehlo.optimization_barrier", constant); }

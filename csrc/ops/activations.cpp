@@ -33,8 +33,9 @@ Op leaky(Call& call, Name slope_of) {
 }
 
 Op hardtanh(Call& call) {
-  return minimum(maximum(promoted(call, "self"), promoted(call, "min_val")),
-                 promoted(call, "max_val"));
+  const Op x = promoted(call, "self");
+  const Op low = promoted(call, "min_val");
+  return minimum(select(x < low, low, x), promoted(call, "max_val"));
 }
 
 Op hardtanh_backward(Call& call) {

@@ -25,6 +25,7 @@ struct Operand {
   size_t index = 0;
   bool conjugated = false;
   bool negated = false;
+  bool contiguous = true;
 };
 using Operands = std::vector<std::optional<Operand>>;
 

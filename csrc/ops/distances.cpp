@@ -29,6 +29,7 @@ Op cross_distances(Call& call) {
 }
 
 Op cross_distances_backward(Call& call) {
+  if (call.type_of("grad").numel() == 0) return call.builder().integer(0);
   const Op difference = differences(call.widened("x1"), call.widened("x2"));
   return sum_of(
       through_norm(difference, call.widened("grad"), call.widened("cdist"), call.number("p")),

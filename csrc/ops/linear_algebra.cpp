@@ -202,13 +202,19 @@ Results solve(Call& call) {
           lu.pivots, lu.info()};
 }
 
+// The CPU factors the transpose where that spares it a copy, and the gradient counts on it.
+Lu lu_for_determinant(Call& call) {
+  const Op a = call.tensor("A");
+  return Lu::of(call.operand("A").contiguous && !is_complex(a.dtype()) ? transposed(a) : a);
+}
+
 Results determinant(Call& call) {
-  const Lu lu = Lu::of(call.tensor("A"));
+  const Lu lu = lu_for_determinant(call);
   return {lu.signed_product(diagonal(lu.factors)), lu.factors, lu.pivots};
 }
 
 Results log_determinant(Call& call) {
-  const Lu lu = Lu::of(call.tensor("A"));
+  const Lu lu = lu_for_determinant(call);
   const Op terms = diagonal(lu.factors);
   return {lu.signed_product(unary("stablehlo.sign", terms)),
           reduce_sum(log(abs(terms)), {terms.rank() - 1}), lu.factors, lu.pivots};

@@ -73,11 +73,69 @@ Op mse_loss_backward(Call& call) {
          promoted(call, "grad_output");
 }
 
+// [sample, class], whatever the rank of "self".
+Op score_rows(Call& call) {
+  const Op x = at_least_1d(call.widened("self"));
+  return reshape(x, {x.rank() == 1 ? 1 : x.dim(0), x.dim(-1)});
+}
+
+// What each sample's sum over classes is multiplied by on the way back.
+Op sample_gradients(Call& call, Op scores) {
+  const Op grad = with_last_axis(flatten(call.widened("grad_output")));
+  return grad /
+         static_cast<double>(call.integer("reduction") == kMean ? scores.numel() : scores.dim(1));
+}
+
+Op multi_margin_loss(Call& call) {
+  const Op scores = score_rows(call);
+  const Op target =
+      with_last_axis(call.checked_indices(flatten(call.tensor("target")), scores.dim(1)));
+  const Op is_target = eq(positions(call.builder(), scores.dims(), 1), target);
+  const Op shortfall =
+      call.tensor("margin", scores.dtype()) - gather(scores, coordinates_along(target, 1)) + scores;
+  const bool squared = call.number("p") == 2;
+  const auto counted = [&](Op terms) {
+    if (call.has("weight"))
+      terms = terms * gather(flatten(call.widened("weight")), with_last_axis(target));
+    return select((shortfall > 0) & ~is_target, terms, 0);
+  };
+  if (!call.is_named("backward"))
+    return reduced(call, mean_of(counted(squared ? shortfall * shortfall : shortfall), {1}));
+  const Op slopes = counted(squared ? 2 * shortfall : full(call.builder(), scores.type(), 1));
+  return select(is_target, -with_last_axis(sum_of(slopes, {1})), slopes) *
+         sample_gradients(call, scores);
+}
+
+// A sample's labels end at its first negative one.
+Results multilabel_margin_loss(Call& call) {
+  const Op scores = score_rows(call);
+  const Op target = reshape(call.tensor("target"), scores.dims());
+  const Op is_label = eq(running_sum(convert(target < 0, DType::kI64), 1), 0);
+  const Op places =
+      coordinates_along(call.checked_indices(select(is_label, target, 0), scores.dim(1)), 1);
+  const auto by_class = [&](Op per_label) {
+    return scatter(full(call.builder(), scores.type(), 0), places, per_label, std::plus<>());
+  };
+  const Op is_target = by_class(convert(is_label, scores.dtype())) > 0;
+  // [sample, label, class]
+  const Op shortfall = 1 - with_last_axis(gather(scores, places)) + keep_axes(scores, {1});
+  const Op counts = (shortfall > 0) & with_last_axis(is_label) & ~keep_axes(is_target, {1});
+  if (!call.is_named("backward")) {
+    const Op sums = sum_of(select(counts, shortfall, 0), {1, 2});
+    return {reduced(call, sums / static_cast<double>(scores.dim(1))), is_target};
+  }
+  const Op slopes = convert(counts, scores.dtype());
+  return (sum_of(slopes, {1}) - by_class(sum_of(slopes, {2}))) * sample_gradients(call, scores);
+}
+
 }  // namespace
 
 void add_losses(Table& table) {
   table.add("nll_loss_forward nll_loss2d_forward", nll_loss);
   table.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);
+  table.add("multi_margin_loss multi_margin_loss_backward", multi_margin_loss, {.fixed = {"p"}});
+  table.add("multilabel_margin_loss_forward multilabel_margin_loss_backward",
+            multilabel_margin_loss);
   table.add("mse_loss", mse_loss);
   table.add("mse_loss_backward", mse_loss_backward);
 }

@@ -165,6 +165,10 @@ Results split_exponent(Call& call) {
   return {select(is_plain, mantissa, x), select(is_plain, exponent, 0)};
 }
 
+Op hypotenuse(Op a, Op b) {
+  return select(eq(abs(a), HUGE_VAL) | eq(abs(b), HUGE_VAL), HUGE_VAL, abs(complex(a, b)));
+}
+
 Op polar(Op size, Op turn) {
   return complex(size * unary("stablehlo.cosine", turn), size * unary("stablehlo.sine", turn));
 }
@@ -272,7 +276,7 @@ void add_arithmetic(Table& table) {
   table.add("pow.Tensor_Tensor pow.Scalar", pow_tensor);
   table.add("gcd", greatest_divisor);
   table.add("atan2", float_pair_op([](Op a, Op b) { return binary("stablehlo.atan2", a, b); }));
-  table.add("hypot", float_pair_op([](Op a, Op b) { return abs(hlo::complex(a, b)); }));
+  table.add("hypot", float_pair_op(hypotenuse));
   table.add("copysign.Tensor",
             float_pair_op([](Op a, Op b) { return select(sign_bit(b), -abs(a), abs(a)); }));
   table.add("nextafter", exact_op([](Op a, Op b) { return binary("chlo.next_after", a, b); }));

@@ -14,9 +14,8 @@ using std::numbers::pi;
 using std::numbers::sqrt2;
 
 Lower in_double(const std::function<Op(Op)>& function) {
-  return [function](Call& call) {
-    return function(convert(promoted_to_float(call, "self"), DType::kF64));
-  };
+  return
+      [function](Call& call) { return function(convert(promoted_to_float(call, 0), DType::kF64)); };
 }
 
 Op sine(Op x) { return unary("stablehlo.sine", x); }
@@ -74,11 +73,27 @@ Op digamma(Op x) {
   return select(eq(x, 0), pole, unary("chlo.digamma", x));
 }
 
+// XLA's own is accurate only for a positive q, so the terms before that are summed here.
+Op hurwitz_zeta(Op s, Op q) {
+  constexpr double kMostTerms = 1e6;
+  const auto is_early = [](Op at) { return (at < 0) & (at > -kMostTerms) & ne(at, floor(at)); };
+  const Dims dims = hlo::broadcast_dims(s.dims(), q.dims());
+  const Ops early = hlo::while_loop(
+      {broadcast_to(q, dims), full(q.builder(), {q.dtype(), dims}, 0)},
+      [&](const Ops& now) { return any_of(is_early(now[0])); },
+      [&](const Ops& now) {
+        const Op counts = is_early(now[0]);
+        return Ops{select(counts, now[0] + 1, now[0]), now[1] + select(counts, pow(now[0], -s), 0)};
+      });
+  const Op is_pole = eq(s, 1) | ((s > 1) & (q <= 0) & eq(q, floor(q)));
+  return select(s < 1, NAN, select(is_pole, HUGE_VAL, early[1] + binary("chlo.zeta", s, early[0])));
+}
+
 Op polygamma(Call& call) {
   const Op x = convert(promoted_to_float(call, "self"), DType::kF64);
   const double n = call.number("n");
   if (n == 0) return digamma(x);
-  const auto series = [&](Op q) { return binary("chlo.zeta", n + 1, q); };
+  const auto series = [&](Op q) { return hurwitz_zeta(call.builder().real(n + 1, q.dtype()), q); };
   if (n == 1) return select(x < 0.5, pow(pi / sine(pi * x), 2) - series(1 - x), series(x));
   return (std::fmod(n, 2) == 0 ? -1 : 1) * std::tgamma(n + 1) * series(x);
 }
@@ -149,8 +164,8 @@ void add_special(Table& table) {
   table.add("special_erfcx", in_double(erfcx));
   table.add("special_ndtri", in_double(normal_quantile));
   table.add("special_zeta", [](Call& call) {
-    return binary("chlo.zeta", convert(promoted_to_float(call, 0), DType::kF64),
-                  convert(promoted_to_float(call, 1), DType::kF64));
+    return hurwitz_zeta(convert(promoted_to_float(call, 0), DType::kF64),
+                        convert(promoted_to_float(call, 1), DType::kF64));
   });
   add_bessel(table, 0);
   add_bessel(table, 1);

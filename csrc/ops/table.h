@@ -71,6 +71,7 @@ void add_pointwise(Table& table);
 void add_pooling(Table& table);
 void add_products(Table& table);
 void add_random(Table& table);
+void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
 void add_sorting(Table& table);

@@ -11,28 +11,16 @@ from torch._ops import OpOverload
 aten = torch.ops.aten
 
 
-def _gradients(forward: OpOverload, count: int, arguments: int) -> Callable[..., Any]:
-    """The backward op of `forward`, whose first `count` of `arguments` are differentiable."""
-
-    def backward(grad: torch.Tensor, *saved: Any) -> tuple[torch.Tensor, ...]:
-        inputs = [tensor.detach().requires_grad_() for tensor in saved[:count]]
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            result = decomposition_table[forward](*inputs, *saved[count:arguments])
-            loss = result[0] if isinstance(result, tuple) else result
-            return torch.autograd.grad(loss, inputs, grad, materialize_grads=True)
-
-    return backward
+def _grid_sampler_backward(grad: torch.Tensor, *saved: Any) -> tuple[torch.Tensor, ...]:
+    inputs = [tensor.detach().requires_grad_() for tensor in saved[:2]]
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        sampled = decomposition_table[aten.grid_sampler_2d.default](*inputs, *saved[2:5])
+        return torch.autograd.grad(sampled, inputs, grad, materialize_grads=True)
 
 
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
-    return decomposition_table | {
-        aten.grid_sampler_2d_backward.default: _gradients(aten.grid_sampler_2d.default, 2, 5),
-        aten.multi_margin_loss_backward.default: _gradients(aten.multi_margin_loss.default, 1, 6),
-        aten.multilabel_margin_loss_backward.default: _gradients(
-            aten.multilabel_margin_loss_forward.default, 1, 3
-        ),
-    }
+    return decomposition_table | {aten.grid_sampler_2d_backward.default: _grid_sampler_backward}
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:

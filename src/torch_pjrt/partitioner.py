@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import default_partition, must_recompute
+from torch._prims.rng_prims import get_device, run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 
-from torch_pjrt import _C
+from torch_pjrt import _C, device_module
 
 # Below this, saving a tensor costs the host more than a copy of it would cost the device.
 _LARGEST_BUNDLED = 2**14
@@ -16,39 +17,48 @@ _FEWEST_BUNDLED = 16
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     recomputed = {node.name for node in joint.graph.nodes if must_recompute(node)}
     forward, backward = default_partition(joint, inputs, **options)
-    _bundle_small_saved_tensors(
-        forward,
-        backward,
-        options["num_fwd_outputs"],
-        set(options.get("static_lifetime_input_indices") or ()),
-    )
-    _fence_recomputation(backward, recomputed)
-    forward.recompile()
-    backward.recompile()
+    placeholders = forward.graph.find_nodes(op="placeholder")
+    parameters = {placeholders[i].name for i in options.get("static_lifetime_input_indices") or ()}
+    _fence_recomputation(backward, recomputed, parameters)
+    _bundle_small_saved_tensors(forward, backward, options["num_fwd_outputs"], parameters)
+    for half in (forward, backward):
+        for stock, ours in ((run_and_save_rng_state, _draw), (run_with_rng_state, _draw_again)):
+            for node in half.graph.find_nodes(op="call_function", target=stock):
+                node.target = ours
+        half.recompile()
     return forward, backward
 
 
-def fenced(tensor: torch.Tensor) -> torch.Tensor:
+def _draw(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own way to repeat a checkpoint's random ops knows a fixed list of devices."""
+    if get_device(args, kwargs) != "xla":
+        return run_and_save_rng_state(op, *args, **kwargs)
+    return device_module.get_rng_state(), op(*args, **kwargs)
+
+
+def _draw_again(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if get_device(args, kwargs) != "xla":
+        return run_with_rng_state(state, op, *args, **kwargs)
+    with torch.random.fork_rng(device_type="xla"):
+        device_module.set_rng_state(state)
+        return op(*args, **kwargs)
+
+
+def _fenced(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.clone()
     _C.fence([copy])
     return copy
 
 
-def _fence_recomputation(backward: GraphModule, recomputed: set[str]) -> None:
+def _fence_recomputation(backward: GraphModule, recomputed: set[str], parameters: set[str]) -> None:
     """Else XLA merges a checkpoint's recomputation with the first run, and keeps all that made."""
-    graph = backward.graph
-    fences: dict[Node, Node] = {}
-    for node in [each for each in graph.nodes if each.name in recomputed and each.all_input_nodes]:
-        for source in node.all_input_nodes:
-            value = source.meta.get("val")
-            if source.name in recomputed and source.op != "placeholder":
-                continue
-            if not isinstance(value, torch.Tensor) or not value.is_xla:
-                continue
-            if source not in fences:
-                with graph.inserting_before(node):
-                    fences[source] = graph.call_function(fenced, (source,))
-            node.replace_input_with(source, fences[source])
+    for saved in backward.graph.find_nodes(op="placeholder"):
+        users = [user for user in saved.users if user.name in recomputed]
+        if users and saved.name not in parameters and getattr(saved.meta.get("val"), "is_xla", 0):
+            with backward.graph.inserting_before(min(users)):
+                fence = backward.graph.call_function(_fenced, (saved,))
+            for user in users:
+                user.replace_input_with(saved, fence)
 
 
 def _storage_of(node: object) -> int | None:
@@ -69,14 +79,14 @@ def _is_small(node: Node) -> bool:
 
 
 def _bundle_small_saved_tensors(
-    forward: GraphModule, backward: GraphModule, first: int, parameters: set[int]
+    forward: GraphModule, backward: GraphModule, first: int, parameters: set[str]
 ) -> None:
     """Saves them as one. Within a program, XLA cancels the joining against the splitting."""
     output = forward.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     # Autograd must still notice a write to the caller's own inputs and outputs.
-    inputs = enumerate(forward.graph.find_nodes(op="placeholder"))
-    visible = (*(node for i, node in inputs if i not in parameters), *results[:first])
+    inputs = forward.graph.find_nodes(op="placeholder")
+    visible = (*(node for node in inputs if node.name not in parameters), *results[:first])
     shared = {None, *map(_storage_of, visible)}
     small = [n for n in results[first:] if _storage_of(n) not in shared and _is_small(n)]
     if len(small) < _FEWEST_BUNDLED:

@@ -1,0 +1,117 @@
+"""Memory figures, limits, checkpointing, and bounded caches."""
+
+import pytest
+import torch
+from support import run_python, same, settle
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+MIB = 2**20
+
+
+def test_the_figures_follow_the_tensors():
+    before = torch.xla.memory_allocated()
+    torch.xla.reset_peak_memory_stats()
+    x = torch.ones(MIB, device="xla")
+    for _ in range(2):
+        x += 1
+        torch.xla.synchronize()
+    assert torch.xla.memory_allocated() == before + 4 * MIB
+    del x
+    assert (torch.xla.memory_allocated(), torch.xla.max_memory_allocated()) == (
+        before,
+        before + 4 * MIB,
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.new_empty(2**45),
+        lambda x: x[:1].expand(2**45) + 1,
+        lambda x: torch.outer(x.repeat(2**20), x.repeat(2**20)),
+    ],
+)
+def test_a_tensor_that_could_never_fit_raises_at_the_call(make):
+    x = torch.ones(4, device="xla") + 1
+    with pytest.raises(torch.OutOfMemoryError):
+        make(x)
+    same(x, torch.full((4,), 2.0))
+
+
+def test_a_program_that_does_not_fit_loses_only_what_needs_the_memory():
+    run_python(
+        """
+        import pytest, torch
+        state = torch.ones(3).to("xla")
+        state += 1
+        large = [torch.rand(2**23, device="xla") for _ in range(3)]
+        with pytest.raises(torch.OutOfMemoryError, match="96 MiB"):
+            large[0][0].item()
+        del large
+        assert state.tolist() == [2, 2, 2]
+        assert torch.ones(2**23, device="xla").cpu().all()
+        """,
+        TORCH_PJRT_MEMORY_LIMIT=str(64 * MIB),
+    )
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "backend"), [(False, None), (True, None), (False, "openxla")]
+)
+def test_checkpointing_saves_memory_and_keeps_the_dropout(reentrant, backend):
+    def block():
+        return nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Dropout(), nn.Linear(512, 32))
+
+    blocks = nn.ModuleList(block() for _ in range(8)).to("xla")
+    x = torch.randn(1024, 32).to("xla").requires_grad_()
+
+    def step(wrap):
+        def forward(y):
+            for each in blocks:
+                y = y + wrap(each, y)
+            return y.square().mean()
+
+        settle()
+        torch.manual_seed(1)
+        torch.xla.reset_peak_memory_stats()
+        loss = (torch.compile(forward, backend=backend) if backend else forward)(x)
+        x.grad = None
+        blocks.zero_grad()
+        loss.backward()
+        torch.xla.synchronize()
+        return torch.xla.max_memory_allocated() - torch.xla.memory_allocated(), x.grad
+
+    plain, expected = step(lambda each, y: each(y))
+    saving, actual = step(lambda each, y: checkpoint(each, y, use_reentrant=reentrant))
+    same(actual, expected)
+    assert saving < plain / 2
+
+
+def test_a_long_run_without_a_sync_has_bounded_memory():
+    run_python(
+        """
+        import resource, torch
+        x, peaks = torch.zeros(8, dtype=torch.int64, device="xla"), []
+        for count in (200_000, 800_000):
+            for _ in range(count):
+                x += 1
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        assert x.tolist() == [1_000_000] * 8
+        assert peaks[1] - peaks[0] < 32 * 1024, peaks
+        """
+    )
+
+
+def test_evicted_programs_are_compiled_again():
+    run_python(
+        """
+        import torch
+        from torch_pjrt.metrics import metrics
+        f = torch.compile(lambda x: x.sin() + 1, backend="openxla", dynamic=False)
+        for size in (2, 3, 4, 2, 3, 4):
+            assert f(torch.zeros(size).to("xla")).tolist() == [1] * size
+        assert metrics()["CompileTime"].samples == 6
+        """,
+        XLA_COMPILATION_CACHE_SIZE="2",
+    )
