@@ -54,7 +54,8 @@ def _fence_recomputation(backward: GraphModule, recomputed: set[str], parameters
     """Else XLA merges a checkpoint's recomputation with the first run, and keeps all that made."""
     for saved in backward.graph.find_nodes(op="placeholder"):
         users = [user for user in saved.users if user.name in recomputed]
-        if users and saved.name not in parameters and getattr(saved.meta.get("val"), "is_xla", 0):
+        is_activation = saved.name not in parameters and _storage_of(saved) is not None
+        if users and is_activation and saved.meta["val"].is_xla:
             with backward.graph.inserting_before(min(users)):
                 fence = backward.graph.call_function(_fenced, (saved,))
             for user in users:

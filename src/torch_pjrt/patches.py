@@ -65,7 +65,7 @@ def _fuse_adam() -> None:
     foreach = adam._multi_tensor_adam
 
     @functools.wraps(foreach)
-    def multi_tensor_adam(*lists: list[torch.Tensor], **options: Any) -> None:
+    def multi_tensor_adam(*lists: list[Any], **options: Any) -> None:
         parameters, steps = lists[0], lists[-1]
         if (
             torch.compiler.is_compiling()
@@ -89,7 +89,7 @@ def _fence_recomputation(checkpoint: ModuleType) -> None:
 
     def fence(arguments: Any) -> Any:
         leaves = torch.utils._pytree.tree_leaves(arguments)
-        if tensors := [x for x in leaves if type(x) is torch.Tensor and x.is_xla]:
+        if tensors := [x for x in leaves if type(x) is torch.Tensor and x.device.type == "xla"]:
             _C.fence([x for x in tensors if torch._C._has_storage(x)])
         return arguments
 

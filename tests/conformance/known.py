@@ -49,7 +49,7 @@ OTHER_EDGES = {
 }
 
 OTHER_ERRORS = {
-    "A complex value in a tensor is converted to a real one, and not read to refuse it": "masked_fill",
+    "A value in a complex tensor is not read, and loses its imaginary part": "masked_fill",
 }
 
 WRONG_MODULES = {}
