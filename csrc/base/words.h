@@ -26,6 +26,13 @@ constexpr uint64_t scramble(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+constexpr uint64_t unscramble(uint64_t x) {
+  x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3;
+  x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089;
+  return x ^ (x >> 30) ^ (x >> 60);
+}
+static_assert(unscramble(scramble(0xfedcba9876543210)) == 0xfedcba9876543210);
+
 struct HashWords {
   size_t operator()(const Words& words) const {
     uint64_t hash = 0;

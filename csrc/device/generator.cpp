@@ -13,6 +13,8 @@
 namespace torch_pjrt::device {
 namespace {
 
+constexpr uint64_t kSeedBias = 0x9e3779b97f4a7c15;
+
 class Generator final : public c10::GeneratorImpl {
  public:
   // Saved as 16 bytes, in the layout of CUDA's state, which DTensor relies on.
@@ -90,7 +92,14 @@ uint64_t next_random_key(const std::optional<at::Generator>& generator) {
   std::scoped_lock lock(source.mutex());
   const uint64_t offset = source.get_offset();
   source.set_offset(offset + 4);
-  return scramble(scramble(source.current_seed() + 0x9e3779b97f4a7c15) + offset);
+  return scramble(scramble(source.current_seed() + kSeedBias) + offset);
+}
+
+int64_t continuing_seed() {
+  at::Generator source = default_generator();
+  std::scoped_lock lock(source.mutex());
+  const uint64_t position = scramble(source.current_seed() + kSeedBias) + source.get_offset();
+  return static_cast<int64_t>(unscramble(position) - kSeedBias);
 }
 
 graph::Scalar random_key_scalar(const std::optional<at::Generator>& generator) {

@@ -14,6 +14,8 @@ namespace torch_pjrt::device {
 const at::Generator& default_generator();
 // Advances the generator, or the default one.
 uint64_t next_random_key(const std::optional<at::Generator>& generator);
+// A seed whose keys, from offset zero, are those that the default generator would give next.
+int64_t continuing_seed();
 // The same as a node's scalar. In a capture it stands for a key that each call draws.
 graph::Scalar random_key_scalar(const std::optional<at::Generator>& generator);
 
