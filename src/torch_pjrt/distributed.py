@@ -98,17 +98,24 @@ def job_store() -> dist.Store:
     return _connect_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
 
 
-@functools.cache
-def _own_group(members: tuple[int, ...]) -> dist.ProcessGroup:
-    name, rank = f"ranks {list(members)}", members.index(ranks.rank())
-    store = dist.PrefixStore(name, job_store())
+def make_group(
+    store: dist.Store, name: str, rank: int, members: Sequence[int], timeout: timedelta
+) -> dist.ProcessGroup:
+    """A group with the "xla" backend, of which torch.distributed keeps no record."""
     group = dist.ProcessGroup(store, rank, len(members))
-    backend = _create(store, name, rank, members, job_store().timeout)  # type: ignore[attr-defined]
+    backend = _create(store, name, rank, members, timeout)
     for device in ("xla", "cpu"):
         group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
     group._set_default_backend(group.BackendType.CUSTOM)
     group._set_group_name(dist.distributed_c10d.GroupName(name))
     return group
+
+
+@functools.cache
+def _own_group(members: tuple[int, ...]) -> dist.ProcessGroup:
+    name, rank = f"ranks {list(members)}", members.index(ranks.rank())
+    timeout = job_store().timeout  # type: ignore[attr-defined]
+    return make_group(dist.PrefixStore(name, job_store()), name, rank, members, timeout)
 
 
 def group_of(members: Sequence[int]) -> dist.ProcessGroup:
