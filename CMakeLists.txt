@@ -45,7 +45,7 @@ function(sources_in variable)
 endfunction()
 
 # These layers cannot see PyTorch's headers.
-sources_in(core_sources base pjrt hlo graph ops transport)
+sources_in(core_sources base pjrt hlo graph debug ops transport)
 add_library(core OBJECT ${core_sources})
 target_include_directories(core SYSTEM PRIVATE "${PLUGIN_DIR}/include")
 set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -5,6 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "base/text.h"
+
 namespace torch_pjrt {
 namespace {
 
@@ -66,6 +68,10 @@ Dims inverse_permutation(const Dims& permutation) {
   Dims out(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) out[permutation[i]] = i;
   return out;
+}
+
+std::string name_of(const Type& type) {
+  return std::string(name_of(type.dtype)) + '[' + join(type.dims) + ']';
 }
 
 }  // namespace torch_pjrt

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -69,5 +70,8 @@ struct Type {
   int64_t bytes() const { return numel() * size_of(dtype); }
   bool operator==(const Type&) const = default;
 };
+
+// "float32[2, 3]".
+std::string name_of(const Type& type);
 
 }  // namespace torch_pjrt

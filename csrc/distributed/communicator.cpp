@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/process.h"
+#include "base/timeline.h"
 #include "device/lowered_op.h"
 #include "device/tensor.h"
 #include "distributed/nodes.h"
@@ -93,6 +94,12 @@ void run_in_order(std::function<void()> task) {
   }
 }
 
+void run_now(transport::GroupId group, const Collective& collective, const void* input,
+             void* output) {
+  const ScopedSpan span(Row::kCollectives, "wait for ", name_of(collective.kind));
+  engine().finish(group, engine().start(group, collective, input, output));
+}
+
 transport::Envelope envelope_of(const at::Tensor& tensor, int64_t tag) {
   return {tag, device::to_dtype(tensor.scalar_type()), tensor.numel()};
 }
@@ -102,6 +109,15 @@ void count_call(transport::Kind kind) {
                                         "Broadcast", "AllGather",     "Gather",
                                         "Scatter",   "ReduceScatter", "AllToAll"};
   ++graph::counter(std::string("xla::") + kNames.at(static_cast<size_t>(kind)));
+  // In a compiled graph PyTorch/XLA counts them as the functional ops.
+  static const std::map<transport::Kind, std::string> kFunctionalNames = {
+      {transport::Kind::kAllReduce, "xla::all_reduce"},
+      {transport::Kind::kAllGather, "xla::all_gather_into_tensor"},
+      {transport::Kind::kReduceScatter, "xla::reduce_scatter_tensor"},
+      {transport::Kind::kAllToAll, "xla::all_to_all_single"}};
+  if (graph::Capture::current() != nullptr && kFunctionalNames.contains(kind)) {
+    ++graph::counter(kFunctionalNames.at(kind));
+  }
 }
 
 void abort_all_groups(const std::string& reason) {
@@ -153,16 +169,14 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
   const at::Tensor output =
       collective.is_in_place(rank_) ? input : joined_on_host(outputs, like, false);
   run_in_order([group = group_, collective, input, output] {
-    engine().finish(group, engine().start(group, collective, input.data_ptr(), output.data_ptr()));
+    run_now(group, collective, input.data_ptr(), output.data_ptr());
   });
   split_on_host(output, outputs);
 }
 
 void Communicator::barrier() {
-  graph::Runtime::get().cut();
-  run_in_order([group = group_] {
-    engine().finish(group, engine().start(group, Collective{}, nullptr, nullptr));
-  });
+  graph::Runtime::get().cut(graph::Cause::here(graph::Cause::kPeers, "a barrier was called"));
+  run_in_order([group = group_] { run_now(group, Collective{}, nullptr, nullptr); });
 }
 
 void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/process.h"
+#include "base/timeline.h"
 #include "graph/runtime.h"
 #include "hlo/arrays.h"
 #include "pjrt/ffi.h"
@@ -42,13 +43,15 @@ void start(const pjrt::HostCall& call) {
       call.operand(1).data, call.result(1).data};
 }
 
-// (order, ticket, output, input unless in place) -> (order, output)
+// (order, ticket, output, input unless in place) -> (order, output), for a group and a kind.
 void finish(const pjrt::HostCall& call) {
   const auto& ticket = *static_cast<const Ticket*>(call.operand(1).data);
   if (ticket.output != call.result(1).data ||
       ticket.input != call.operand(call.operand_count() - 1).data) {
     throw transport::Error("the compiler moved a collective's buffer while it was in use");
   }
+  const ScopedSpan span(Row::kCollectives, "wait for ",
+                        name_of(static_cast<transport::Kind>(call.config()[1])));
   engine().finish(call.config()[0], ticket.number);
 }
 
@@ -59,11 +62,13 @@ transport::Envelope envelope_of(const pjrt::HostCall& call) {
 
 // (order, tag, input) -> order
 void send(const pjrt::HostCall& call) {
+  const ScopedSpan span(Row::kCollectives, "send");
   engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2).data);
 }
 
 // (order, tag, number) -> (order, output)
 void receive(const pjrt::HostCall& call) {
+  const ScopedSpan span(Row::kCollectives, "wait for recv");
   engine().receive(call.config()[0], call.config()[1], envelope_of(call), integer_at(call, 2),
                    call.result(1).data);
 }
@@ -154,6 +159,7 @@ graph::TemplatePtr collective_template(GroupId group, int64_t rank,
   collective.append_to(config);
   return cached(name_of(collective.kind), config, std::move(arrays), [&](graph::Template& pattern) {
     const bool in_place = collective.is_in_place(rank);
+    const auto kind = static_cast<int64_t>(collective.kind);
     const Type output = joined_type(pattern.results, collective.dtype);
     pattern.emit = [=](Emission& emission, const Ops& operands, const Ops&) {
       const Op input = joined_array(emission, operands, output.dtype);
@@ -165,7 +171,7 @@ graph::TemplatePtr collective_template(GroupId group, int64_t rank,
     };
     pattern.finish = [=, parts = pattern.results](Emission& emission, const Ops& started) {
       return split_array(
-          call_in_order(emission, started, {kFinish, {group}, {output}, {{2, 1}}})[1], parts);
+          call_in_order(emission, started, {kFinish, {group, kind}, {output}, {{2, 1}}})[1], parts);
     };
   });
 }

@@ -56,7 +56,9 @@ std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
 void mark_live(const Cut& cut, std::vector<bool>& live) {
   const Graph& graph = cut.graph;
   std::vector<bool> needed(graph.result_count);
-  for (const Cut::Output& output : cut.outputs) needed[output.ref] = true;
+  for (const Cut::Output& output : cut.outputs) {
+    if (!is_input(output.ref)) needed[output.ref] = true;
+  }
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
     for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
@@ -94,11 +96,11 @@ void compact(Cut& cut, const std::vector<bool>& live) {
     const Node& node = old.nodes[i];
     operands.clear();
     for (Ref ref : old.operands_of(node)) operands.push_back(renumber(ref, true));
-    Ref next = cut.graph.append(node.pattern, operands, old.scalars_of(node));
+    Ref next = cut.graph.append(node.pattern, operands, old.scalars_of(node), node.site);
     for (Ref ref = node.first_result; ref < node.end_result(); ++ref) new_result[ref] = next++;
   }
   for (Cut::Output& output : cut.outputs) {
-    output.ref = new_result[output.ref];
+    output.ref = renumber(output.ref, true);
     const Ref before = output.predecessor;
     const bool usable = before != kNoRef && can_donate(old_inputs[~before], output);
     output.predecessor = usable ? renumber(before, false) : kNoRef;
@@ -139,6 +141,13 @@ void prepare_without(Cut& cut, const FailureOf& failure_of) {
 }  // namespace
 
 void Cut::prepare() { prepare_without(*this, nullptr); }
+
+void Cut::keep_only_what_outputs_need() {
+  for (Input& input : inputs) input.donatable = false;
+  std::vector<bool> live(graph.nodes.size());
+  mark_live(*this, live);
+  compact(*this, live);
+}
 
 void Cut::drop_largest(const std::exception_ptr& error) {
   const int64_t most = bytes_of(std::ranges::max(graph.nodes, {}, bytes_of));

@@ -8,6 +8,20 @@
 
 namespace torch_pjrt::graph {
 
+// Why a cut was made.
+struct Cause {
+  enum Kind : uint8_t { kAsked, kRead, kFallback, kLength, kEager, kPeers };
+
+  static Cause here(Kind kind, std::string text) {
+    return {kind, std::move(text), SiteTracking::here()};
+  }
+
+  Kind kind = kAsked;
+  // Follows the word "because".
+  std::string text;
+  const Site* site = nullptr;
+};
+
 struct Cut {
   struct Input {
     ValuePtr value;
@@ -15,6 +29,9 @@ struct Cut {
     bool donatable;
     bool read = true;
     std::optional<size_t> donated_to;
+    // What held it then.
+    int holders = 0;
+    std::vector<Sharing> sharings;
   };
   struct Output {
     ValuePtr value;
@@ -25,6 +42,8 @@ struct Cut {
   // Reduces the cut to what has to run, numbered so that equal work has equal keys, and pairs the
   // donatable inputs with outputs. What depends on a failed input fails, and the rest stays.
   void prepare();
+  // The same for a preview that is only looked at: it leaves the values and the effects alone.
+  void keep_only_what_outputs_need();
   // Fails the nodes that take the most memory, and prepares what does not depend on them.
   void drop_largest(const std::exception_ptr& error);
   // Everything that decides the program, but for the values of the scalars.
@@ -35,6 +54,7 @@ struct Cut {
   Graph graph;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  Cause cause;
 };
 
 }  // namespace torch_pjrt::graph

@@ -65,10 +65,10 @@ class Values {
 }  // namespace
 
 Ref Graph::append(TemplatePtr pattern, std::span<const Ref> node_operands,
-                  std::span<const Scalar> node_scalars) {
+                  std::span<const Scalar> node_scalars, const Site* site) {
   nodes.push_back({std::move(pattern), static_cast<uint32_t>(operands.size()),
                    static_cast<uint32_t>(scalars.size()),
-                   static_cast<uint32_t>(node_scalars.size()), result_count});
+                   static_cast<uint32_t>(node_scalars.size()), result_count, site});
   operands.insert(operands.end(), node_operands.begin(), node_operands.end());
   scalars.insert(scalars.end(), node_scalars.begin(), node_scalars.end());
   return std::exchange(result_count, nodes.back().end_result());
@@ -79,6 +79,10 @@ hlo::Ops Graph::emit(Emission& emission, const hlo::Ops& inputs,
                      const std::vector<Ref>& outputs) const {
   Values values(emission, inputs, result_count);
   for (const Node& node : nodes) {
+    if (emission.source_lines) {
+      const Site site = node.site != nullptr ? *node.site : Site();
+      emission.builder.locate(node.pattern->name, site.file, site.line);
+    }
     size_t position = node.first_scalar;
     hlo::Ops arrays;
     for (Ref ref : operands_of(node)) {

@@ -15,6 +15,7 @@ struct Node {
   uint32_t first_scalar;
   uint32_t scalar_count;
   Ref first_result;
+  const Site* site;
 
   Ref end_result() const { return first_result + static_cast<Ref>(pattern->results.size()); }
 };
@@ -23,7 +24,7 @@ struct Node {
 struct Graph {
   // Returns the node's first result.
   Ref append(TemplatePtr pattern, std::span<const Ref> node_operands,
-             std::span<const Scalar> node_scalars);
+             std::span<const Scalar> node_scalars, const Site* site);
 
   std::span<const Ref> operands_of(const Node& node) const {
     return std::span(operands).subspan(node.first_operand, node.pattern->operands.size());

@@ -6,6 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/timeline.h"
+
 #include "pjrt/client.h"
 
 namespace torch_pjrt::graph {
@@ -46,6 +48,8 @@ void Launcher::wait_for_all_but(uint64_t count) {
 }
 
 void Launcher::wait_until(const std::function<bool()>& done) {
+  if (done()) return;
+  const ScopedSpan span(Row::kThisThread, "wait for the device");
   spin_until(done);
   while (!done()) {
     std::unique_lock lock(mutex_);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/timeline.h"
 #include "graph/metrics.h"
 #include "hlo/arrays.h"
 
@@ -49,31 +50,32 @@ ScalarPlan::ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* ear
 
 bool ScalarPlan::fits(const std::vector<Scalar>& scalars) const {
   for (size_t i = 0; i < scalars.size(); ++i) {
-    const Use& use = uses_[i];
-    const int64_t used = use.input ? scalars[sources_[*use.input]].bits : use.constant;
-    if (used != scalars[i].bits) return false;
+    if (!fits(scalars, i)) return false;
   }
   return true;
 }
 
-Program::Program(const pjrt::Client& client, const CompileOptions& options, const Cut& cut,
-                 ScalarPlan plan)
-    : plan_(std::move(plan)), scalar_inputs_(plan_.sources().size()) {
-  const Stopwatch stopwatch;
+bool ScalarPlan::fits(const std::vector<Scalar>& scalars, size_t position) const {
+  const Use& use = uses_[position];
+  return scalars[position].bits == (use.input ? scalars[sources_[*use.input]].bits : use.constant);
+}
+
+ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options) {
   const std::vector<Scalar>& scalars = cut.graph.scalars;
   Emission emission;
   emission.builder.host_kernels = options.host_kernels;
+  emission.source_lines = options.source_lines;
   hlo::Builder& builder = emission.builder;
   hlo::Ops inputs;
   for (const Cut::Input& input : cut.inputs) {
     inputs.push_back(builder.parameter(*input.value->type, input.donated_to));
   }
   hlo::Ops moving;
-  for (size_t source : plan_.sources()) {
+  for (size_t source : plan.sources()) {
     moving.push_back(builder.parameter({scalars[source].dtype, {}}));
   }
   const auto scalar_at = [&](size_t position) {
-    const std::optional<size_t> input = plan_.input_for(position);
+    const std::optional<size_t> input = plan.input_for(position);
     return input ? moving[*input] : constant_of(builder, scalars[position]);
   };
   std::vector<Ref> refs;
@@ -82,23 +84,36 @@ Program::Program(const pjrt::Client& client, const CompileOptions& options, cons
   for (size_t i = 0; i < results.size(); ++i) {
     results[i] = reshape(results[i], cut.outputs[i].value->type->dims);
   }
-  errors_ = std::move(emission.errors);
   if (emission.error_word) results.push_back(emission.error_word);
+  return {builder.finish(results), std::move(emission.errors)};
+}
 
+Program::Program(const Compiler& compiler, const Cut& cut, ScalarPlan plan, int64_t number)
+    : number_(number), plan_(std::move(plan)), scalar_inputs_(plan_.sources().size()) {
+  const Stopwatch stopwatch;
+  ProgramText text = write_program(cut, plan_, compiler.options);
+  errors_ = std::move(text.errors);
   try {
-    executable_ = client.compile(builder.finish(results), options.overrides);
+    Compiler::Compiled compiled = compiler.compile(text.stablehlo);
+    executable_ = std::move(compiled.executable);
+    is_from_disk_ = compiled.is_from_disk;
   } catch (const pjrt::Error& error) {
     throw pjrt::Error(cat("XLA failed to compile a program of ", cut.graph.nodes.size(),
                           " ops, ending in ", cut.graph.nodes.back().pattern->name, ": ",
                           error.what()));
   }
-  bytes_needed_ = client.scratch_bytes(executable_);
+  bytes_needed_ = compiler.client.scratch_bytes(executable_);
   metric("ScratchBytes").add(bytes_needed_);
   for (const Cut::Output& output : cut.outputs) bytes_needed_ += output.value->type->bytes();
   for (const Cut::Input& input : cut.inputs) {
     if (input.donated_to) bytes_needed_ -= input.value->type->bytes();
   }
-  metric("CompileTime").add(stopwatch.nanoseconds());
+  const int64_t nanoseconds = stopwatch.nanoseconds();
+  seconds_to_make_ = static_cast<double>(nanoseconds) / 1e9;
+  if (!is_from_disk_) {
+    metric(cut.cause.kind == Cause::kEager ? "EagerOpCompileTime" : "CompileTime").add(nanoseconds);
+  }
+  ++counter("CreateCompileHandles");
   metric("InputOutputAliasCount")
       .add(std::ranges::count_if(
           cut.inputs, [](const Cut::Input& input) { return input.read && input.donated_to; }));
@@ -106,7 +121,11 @@ Program::Program(const pjrt::Client& client, const CompileOptions& options, cons
 
 Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   static Metric& execute_time = metric("ExecuteTime");
+  static Metric& eager_execute_time = metric("EagerOpExecuteTime");
   static Metric& graph_size = metric("TensorsGraphSize");
+  static Counter& buffers = counter("CreateDataHandles");
+  const std::string number = std::to_string(number_);
+  const ScopedSpan span(Row::kDevice, "run program ", number);
   const Stopwatch stopwatch;
   std::vector<PJRT_Buffer*> arguments;
   arguments.reserve(cut.inputs.size() + scalar_inputs_.size());
@@ -128,7 +147,9 @@ Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
     outcome.outputs.pop_back();
     if (word != 0) outcome.bad_data = errors_.at(word - 1);
   }
-  execute_time.add(stopwatch.nanoseconds());
+  (cut.cause.kind == Cause::kEager ? eager_execute_time : execute_time)
+      .add(stopwatch.nanoseconds());
+  buffers += std::ssize(cut.outputs);
   graph_size.add(std::ssize(cut.graph.nodes));
   release_donated(cut);
   for (size_t i = 0; i < cut.outputs.size(); ++i) {
@@ -148,8 +169,9 @@ Program& ProgramCache::program_for(const Cut& cut) {
     found->second.last_use = ++uses_;
     return found->second.program;
   }
-  ++misses;
-  Entry entry{Program(client_, options_, cut, ScalarPlan(cut.graph.scalars, earlier)), ++uses_};
+  Entry entry{Program(compiler_, cut, ScalarPlan(cut.graph.scalars, earlier), made_ + 1), ++uses_};
+  ++made_;
+  ++(entry.program.is_from_disk() ? hits : misses);
   if (entries_.size() >= capacity_) {
     entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
       return a.second.last_use < b.second.last_use;

@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
+#include "graph/compiler.h"
 #include "graph/cut.h"
-#include "pjrt/client.h"
 
 namespace torch_pjrt::graph {
 
@@ -15,6 +15,7 @@ class ScalarPlan {
   ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* earlier);
 
   bool fits(const std::vector<Scalar>& scalars) const;
+  bool fits(const std::vector<Scalar>& scalars, size_t position) const;
   // The input that serves the scalar at `position`, unless it is a constant.
   std::optional<size_t> input_for(size_t position) const { return uses_[position].input; }
   // For each input, the position of the scalar that gives its value.
@@ -30,16 +31,21 @@ class ScalarPlan {
   std::vector<size_t> sources_;
 };
 
-struct CompileOptions {
-  pjrt::Options overrides;
-  bool host_kernels = false;
+struct ProgramText {
+  std::string stablehlo;
+  // What its error word stands for.
+  std::vector<std::exception_ptr> errors;
 };
+ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options);
 
 class Program {
  public:
-  Program(const pjrt::Client& client, const CompileOptions& options, const Cut& cut,
-          ScalarPlan plan);
+  Program(const Compiler& compiler, const Cut& cut, ScalarPlan plan, int64_t number);
 
+  // Programs count from one, in the order they were made.
+  int64_t number() const { return number_; }
+  double seconds_to_make() const { return seconds_to_make_; }
+  bool is_from_disk() const { return is_from_disk_; }
   const ScalarPlan& plan() const { return plan_; }
   // The memory that a run takes beside that of its inputs.
   int64_t bytes_needed() const { return bytes_needed_; }
@@ -57,6 +63,9 @@ class Program {
     pjrt::Buffer buffer;  // Kept while the value stays the same.
   };
 
+  int64_t number_;
+  double seconds_to_make_ = 0;
+  bool is_from_disk_ = false;
   ScalarPlan plan_;
   std::vector<ScalarInput> scalar_inputs_;
   std::vector<std::exception_ptr> errors_;
@@ -66,11 +75,12 @@ class Program {
 
 class ProgramCache {
  public:
-  ProgramCache(const pjrt::Client& client, CompileOptions options, size_t capacity)
-      : client_(client), options_(std::move(options)), capacity_(capacity) {}
+  ProgramCache(const Compiler& compiler, size_t capacity)
+      : compiler_(compiler), capacity_(capacity) {}
 
   // Compiles on a miss. The reference lasts until the next call.
   Program& program_for(const Cut& cut);
+  size_t size() const { return entries_.size(); }
 
  private:
   struct Entry {
@@ -78,11 +88,11 @@ class ProgramCache {
     uint64_t last_use;
   };
 
-  const pjrt::Client& client_;
-  CompileOptions options_;
+  const Compiler& compiler_;
   size_t capacity_;
   std::unordered_map<Words, Entry, HashWords> entries_;
   uint64_t uses_ = 0;
+  int64_t made_ = 0;
 };
 
 }  // namespace torch_pjrt::graph

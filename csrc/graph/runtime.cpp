@@ -6,9 +6,13 @@
 #include <utility>
 
 #include "base/process.h"
+#include "base/text.h"
+#include "base/timeline.h"
 #include "graph/capture.h"
 #include "graph/metrics.h"
+#include "graph/modes.h"
 #include "graph/storage_templates.h"
+#include "graph/warnings.h"
 #include "pjrt/ffi.h"
 #include "pjrt/host_memory.h"
 
@@ -23,6 +27,7 @@ constexpr std::chrono::seconds kEffectPatience(1);
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 std::atomic<Runtime*> running = nullptr;
+thread_local const std::string* falling_back = nullptr;
 
 class DefaultEnvironment {
  public:
@@ -54,7 +59,25 @@ CompileOptions with_kernels(const pjrt::Client& client, CompileOptions options) 
   return options;
 }
 
+Cause cause_of_reading(const Type& type) {
+  if (falling_back != nullptr) {
+    return Cause::here(Cause::kFallback, *falling_back + " runs on the CPU");
+  }
+  return Cause::here(Cause::kRead, "the host read a tensor of " + name_of(type));
+}
+
 }  // namespace
+
+FallbackScope::FallbackScope(const std::string& op) : outer_(falling_back) {
+  if (SiteTracking::is_on()) {
+    Runtime& runtime = Runtime::get();
+    runtime.launcher_->submit(
+        [&runtime, op, site = SiteTracking::here()] { runtime.observer_->on_fallback(op, site); });
+  }
+  falling_back = &op;
+}
+
+FallbackScope::~FallbackScope() { falling_back = outer_; }
 
 void Runtime::set_host(Host host) { immortal<Host>() = std::move(host); }
 
@@ -79,7 +102,10 @@ Runtime& Runtime::get() {
 
 Runtime::Runtime(const Plugin& plugin)
     : client_(plugin.library_path, plugin.client_options),
-      programs_(client_, with_kernels(client_, plugin.compile_options), plugin.cached_programs) {
+      compiler_{client_, with_kernels(client_, plugin.compile_options), plugin.disk_cache},
+      programs_(compiler_, plugin.cached_programs),
+      donates_(plugin.donates),
+      observer_(plugin.observer) {
   pjrt::memory().set_limit(plugin.memory_limit, client_.is_host());
   const auto on_idle = [this] {
     watch_effects();
@@ -96,18 +122,22 @@ Tape& Runtime::tape() {
 void Runtime::upload(const Place& place, const Geometry& view, const void* data) {
   static Metric& time = metric("TransferToDeviceTime");
   static Metric& bytes = metric("OutboundData");
+  static Counter& buffers = counter("CreateDataHandles");
+  const ScopedSpan span(Row::kThisThread, "upload");
   const Stopwatch stopwatch;
   const auto value = std::make_shared<Value>(std::make_shared<const Type>(view.stored));
   value->settle(client_.upload(data, view.stored));
   tape().write(place, view, value);
   time.add(stopwatch.nanoseconds());
   bytes.add(view.stored.bytes());
+  ++buffers;
 }
 
 void Runtime::download(Storage& storage, int64_t offset, std::span<std::byte> out) {
   static Metric& time = metric("TransferFromDeviceTime");
   static Metric& bytes = metric("InboundData");
   const Held value = computed(storage);
+  const ScopedSpan span(Row::kThisThread, "download");
   const Stopwatch stopwatch;
   if (value) {
     client_.download(value->buffer, *value->type, offset, out);
@@ -126,28 +156,70 @@ uintptr_t Runtime::address_of(Storage& storage) {
 Held Runtime::computed(Storage& storage) {
   Capture::refuse("read a tensor");
   Tape::Contents contents = tape_.contents_of(storage);
-  if (contents.pending) submit_tape();
   const Held& value = contents.value;
+  if (contents.pending) submit_tape(cause_of_reading(*value->type));
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
   if (value && value->error) {
     take_failure();
     std::rethrow_exception(value->error);
   }
   raise_bad_data();
+  issue_warnings();
   return std::move(contents.value);
 }
 
-void Runtime::cut() {
+void Runtime::cut(Cause cause) {
   Capture::refuse("sync");
-  submit_tape();
+  submit_tape(std::move(cause));
   launcher_->wait_for_all_but(kCutsInFlight);
 }
 
+void Runtime::cut() {
+  if (must_stay_whole()) return;
+  cut(is_eager ? Cause::here(Cause::kEager, "eager mode is on")
+               : Cause::here(Cause::kLength, "too many ops were waiting"));
+}
+
 void Runtime::cut_if_effects_pending() {
-  if (tape_.progress_with_effect() != 0) submit_tape();
+  if (tape_.progress_with_effect() != 0) {
+    submit_tape(Cause::here(Cause::kPeers, "this rank had to wait for others"));
+  }
 }
 
 void Runtime::wait() { launcher_->wait_for_all_but(0); }
+
+void Runtime::compile_pending() {
+  Capture::refuse("compile a program");
+  const auto cut = std::make_shared<Cut>(tape_.preview());
+  cut->cause = Cause::here(Cause::kAsked, "it was compiled ahead of its run");
+  run_on_launcher([this, cut] {
+    // Preparing would fail what depends on such an input, and that is for the real cut to do.
+    const auto has_failed = [](const Cut::Input& input) { return input.value->error != nullptr; };
+    if (std::ranges::any_of(cut->inputs, has_failed)) return;
+    prepare(*cut);
+    if (!cut->graph.nodes.empty()) program_for(*cut);
+  });
+}
+
+void Runtime::discard_pending() {
+  if (tape_.progress_with_effect() != 0) {
+    throw std::runtime_error("pending work cannot be discarded while a collective is part of it");
+  }
+  tape_.cut([](Cut cut) {
+    cut.fail(std::make_exception_ptr(
+        std::runtime_error("the ops that would have computed this tensor were discarded")));
+  });
+}
+
+size_t Runtime::cached_program_count() {
+  const auto count = std::make_shared<size_t>();
+  run_on_launcher([this, count] { *count = programs_.size(); });
+  return *count;
+}
+
+void Runtime::set_disk_cache(std::optional<DiskCache> cache) {
+  run_on_launcher([this, cache = std::move(cache)] { compiler_.disk_cache = cache; });
+}
 
 bool Runtime::is_stuck_since_interrupt() {
   return !launcher_->finishes_abandoned_tasks(std::chrono::seconds(2));
@@ -162,17 +234,35 @@ void Runtime::raise_unreported() {
   raise_bad_data();
 }
 
+void Runtime::issue_warnings() {
+  for (const std::string& message : take_warnings()) immortal<Host>().warn(message);
+}
+
 void Runtime::run_in_order(std::function<void()> task) {
   Capture::refuse("wait for other ranks");
   cut_if_effects_pending();
+  run_on_launcher(std::move(task));
+}
+
+void Runtime::run_on_launcher(std::function<void()> task) {
   const auto job = std::make_shared<std::packaged_task<void()>>(std::move(task));
   std::future<void> outcome = job->get_future();
   launcher_->wait_for(launcher_->submit([job] { (*job)(); }));
   outcome.get();
 }
 
-void Runtime::submit_tape() {
+void Runtime::submit_tape(Cause cause) {
+  if (must_stay_whole() && !tape_.is_empty()) {
+    throw std::runtime_error("full_graph=True allows only one program, but it would end because " +
+                             cause.text);
+  }
+  submit_tape_regardless(std::move(cause));
+}
+
+void Runtime::submit_tape_regardless(Cause cause) {
   tape_.cut([&](Cut taken) {
+    taken.cause = std::move(cause);
+    add_to_regions(taken.graph);
     launcher_->submit([this, cut = std::make_shared<Cut>(std::move(taken))] { run(*cut); });
   });
 }
@@ -196,12 +286,30 @@ void Runtime::run(Cut& cut) {
   }
 }
 
+void Runtime::prepare(Cut& cut) {
+  for (Cut::Input& input : cut.inputs) input.donatable = input.donatable && donates_;
+  observer_->on_cut(cut);
+  cut.prepare();
+}
+
+Program& Runtime::program_for(const Cut& cut) {
+  Program* program = nullptr;
+  try {
+    program = &programs_.program_for(cut);
+  } catch (const std::exception&) {
+    observer_->on_program(cut, nullptr, compiler_);
+    throw;
+  }
+  observer_->on_program(cut, program, compiler_);
+  return *program;
+}
+
 // Null if nothing is left to run.
 Program* Runtime::program_that_fits(Cut& cut) {
-  cut.prepare();
+  prepare(cut);
   while (!cut.graph.nodes.empty()) {
     try {
-      Program& program = programs_.program_for(cut);
+      Program& program = program_for(cut);
       pjrt::memory().require(program.bytes_needed());
       return &program;
     } catch (const pjrt::OutOfMemory&) {
@@ -235,7 +343,7 @@ void Runtime::watch_effects() {
     watched_since_ = now;
   } else if (progress != 0 && now - watched_since_ >= kEffectPatience) {
     ++counter("WatchdogCut");
-    submit_tape();
+    submit_tape_regardless({Cause::kPeers, "a collective had kept other ranks waiting"});
   }
 }
 

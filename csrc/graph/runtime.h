@@ -8,7 +8,7 @@
 #include <span>
 
 #include "graph/launcher.h"
-#include "graph/program.h"
+#include "graph/observer.h"
 #include "graph/tape.h"
 
 namespace torch_pjrt::graph {
@@ -21,6 +21,9 @@ struct Plugin {
   std::map<std::string, std::string> environment;
   int64_t memory_limit = 0;
   size_t cached_programs = 0;
+  std::optional<DiskCache> disk_cache;
+  bool donates = true;
+  std::shared_ptr<Observer> observer;
 };
 
 // What the runtime asks of the program that embeds it. None is called under the tape's lock.
@@ -29,6 +32,20 @@ struct Host {
   std::function<void(const pjrt::Client&)> register_kernels;
   // Throws if the user has interrupted the program.
   std::function<void()> check_interrupt;
+  // Throws if the user has made warnings errors.
+  std::function<void(const std::string&)> warn;
+};
+
+// While it lives, this thread's reads are made so that `op` can run on the CPU.
+class FallbackScope {
+ public:
+  explicit FallbackScope(const std::string& op);
+  FallbackScope(const FallbackScope&) = delete;
+  FallbackScope& operator=(const FallbackScope&) = delete;
+  ~FallbackScope();
+
+ private:
+  const std::string* outer_;
 };
 
 class Runtime {
@@ -41,6 +58,7 @@ class Runtime {
   ~Runtime() = delete;
 
   const pjrt::Client& client() const { return client_; }
+  const CompileOptions& compile_options() const { return compiler_.options; }
   // The tape of this thread's capture, if it has one.
   Tape& tape();
 
@@ -52,23 +70,38 @@ class Runtime {
   uintptr_t address_of(Storage& storage);
 
   // Launches all that is recorded. Blocks only while too many cuts are in flight.
+  void cut(Cause cause);
+  // The same, because the tape has asked for it.
   void cut();
   void cut_if_effects_pending();
   // Waits for all that was launched.
   void wait();
+  // Compiles the program that a cut would launch now.
+  void compile_pending();
+  // Fails what is recorded, without running it.
+  void discard_pending();
+  size_t cached_program_count();
+  void set_disk_cache(std::optional<DiskCache> cache);
   // Whether work that the user has interrupted a wait for is still not done after a short while.
   bool is_stuck_since_interrupt();
   // Throws, once, the first failure that no caller has seen.
   void raise_unreported();
+  void issue_warnings();
   // Runs `task` on the launcher, after every effect recorded so far, and waits for it. The task
   // must own what it uses, as it outlives an interrupted wait.
   void run_in_order(std::function<void()> task);
 
  private:
+  friend class FallbackScope;
   explicit Runtime(const Plugin& plugin);
 
   Held computed(Storage& storage);
-  void submit_tape();
+  void run_on_launcher(std::function<void()> task);
+  // Throws if the user has forbidden it.
+  void submit_tape(Cause cause);
+  void submit_tape_regardless(Cause cause);
+  void prepare(Cut& cut);
+  Program& program_for(const Cut& cut);
   void run(Cut& cut);
   Program* program_that_fits(Cut& cut);
   void note_failure(const std::exception_ptr& error);
@@ -78,7 +111,10 @@ class Runtime {
 
   pjrt::Client client_;
   Tape tape_;
+  Compiler compiler_;
   ProgramCache programs_;
+  bool donates_;
+  std::shared_ptr<Observer> observer_;
 
   std::mutex errors_mutex_;
   // A failed check spoils no particular value, so any read raises it.

@@ -13,7 +13,7 @@ class Tape;
 // Only its tape reads or changes a storage, under its lock.
 class Storage {
  public:
-  Storage(int64_t bytes, Tape& tape) : bytes_(bytes), tape_(&tape) {}
+  Storage(int64_t bytes, Tape& tape);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -27,6 +27,7 @@ class Storage {
   Tape* tape_;
   // Absent until something is written.
   Held value_;
+  std::shared_ptr<const Sharing> sharing_;
   // Disjoint ranges written since, by first byte. They are joined by a read that spans them, or by
   // the next cut.
   std::map<int64_t, Held> pieces_;

@@ -5,10 +5,16 @@
 #include <utility>
 
 #include "base/process.h"
+#include "base/timeline.h"
+#include "graph/metrics.h"
+#include "graph/modes.h"
 #include "graph/storage_templates.h"
 
 namespace torch_pjrt::graph {
 namespace {
+
+Counter& storages_made = counter("CreateXlaTensor");
+Counter& storages_freed = counter("DestroyXlaTensor");
 
 uint64_t next_tape_number() {
   static std::atomic<uint64_t> count = 0;
@@ -29,7 +35,12 @@ std::pair<Pieces::iterator, Pieces::iterator> overlapping(Pieces& pieces, int64_
 
 }  // namespace
 
+Storage::Storage(int64_t bytes, Tape& tape) : bytes_(bytes), tape_(&tape) {
+  storages_made.fetch_add(1, std::memory_order_relaxed);
+}
+
 Storage::~Storage() {
+  storages_freed.fetch_add(1, std::memory_order_relaxed);
   if (!has_pieces_ || is_forked_child()) return;
   std::scoped_lock lock(tape_->mutex_);
   tape_->drop_pieces(*this);
@@ -41,7 +52,7 @@ Length Tape::record(const TemplatePtr& pattern, std::span<const Place> operands,
                     std::span<const Scalar> scalars, std::span<const Place> results) {
   for (const Place& place : operands) check_own(*place.storage);
   for (const Place& place : results) check_own(*place.storage);
-  std::scoped_lock lock(mutex_);
+  const auto lock = begin_call();
   sources_.clear();
   for (size_t i = 0; i < operands.size(); ++i) {
     sources_.push_back(locate(operands[i], pattern->operands[i]));
@@ -51,27 +62,31 @@ Length Tape::record(const TemplatePtr& pattern, std::span<const Place> operands,
     const ValuePtr result = results_[first + i];  // A copy, since storing may append.
     store(results[i], pattern->results[i], result);
   }
+  if (is_eager.load(std::memory_order_relaxed)) return Length::kCutNow;
   return limit_.advance(pattern->id, pattern->length);
 }
 
 void Tape::write(const Place& place, const Geometry& view, const ValuePtr& value) {
   check_own(*place.storage);
-  std::scoped_lock lock(mutex_);
+  const auto lock = begin_call();
   store(place, view, value);
 }
 
 void Tape::share(Storage& to, Storage& from) {
   check_own(to);
   check_own(from);
-  std::scoped_lock lock(mutex_);
+  const auto lock = begin_call();
   join(from);
   if (&to == &from || !from.value_) return;
   store({&to, 0}, Geometry::contiguous(*from.value_->type), from.value_.get());
+  if (site_ == nullptr || to.value_.get() != from.value_.get()) return;
+  note_sharing(to, true);
+  if (!from.sharing_ || !from.sharing_->is_copy) note_sharing(from, false);
 }
 
 void Tape::fence(Storage& storage) {
   check_own(storage);
-  std::scoped_lock lock(mutex_);
+  const auto lock = begin_call();
   join(storage);
   if (!storage.value_) return;
   const std::array source = {Source{ref_of(storage.value_.get()), 0}};
@@ -89,16 +104,8 @@ void Tape::cut(const std::function<void(Cut)>& take) {
   std::scoped_lock lock(mutex_);
   while (!in_pieces_.empty()) join(*in_pieces_.back());
   if (graph_.nodes.empty()) return;
-  Cut cut{.graph = std::exchange(graph_, {})};
-  for (ValuePtr& input : inputs_) {
-    const bool donatable = input->holders == 0;
-    cut.inputs.push_back({std::move(input), donatable});
-  }
-  for (ValuePtr& result : results_) {
-    if (result->holders == 0) continue;
-    const Value& value = *result;
-    cut.outputs.push_back({std::move(result), value.ref, value.predecessor});
-  }
+  if (Listener<Span>::any()) add_span(Row::kRecording, "xla: record", start_);
+  Cut cut = cut_of(std::exchange(graph_, {}), inputs_, results_);
   graph_.nodes.reserve(cut.graph.nodes.size());  // The next step is likely to be the same.
   graph_.operands.reserve(cut.graph.operands.size());
   graph_.scalars.reserve(cut.graph.scalars.size());
@@ -110,9 +117,70 @@ void Tape::cut(const std::function<void(Cut)>& take) {
   take(std::move(cut));
 }
 
+Cut Tape::preview(const std::optional<std::vector<Storage*>>& wanted) {
+  for (const Storage* storage : wanted.value_or(std::vector<Storage*>())) check_own(*storage);
+  std::scoped_lock lock(mutex_);
+  while (!in_pieces_.empty()) join(*in_pieces_.back());
+  std::vector<ValuePtr> inputs = inputs_;
+  std::vector<ValuePtr> results = results_;
+  Cut cut = cut_of(graph_, inputs, results);
+  if (!wanted) return cut;
+  cut.outputs.clear();
+  std::map<const Value*, Ref> added_inputs;
+  for (const Storage* storage : *wanted) {
+    if (!storage->value_) continue;
+    const ValuePtr& value = storage->value_.get();
+    Ref ref = value->ref;
+    if (value->tape != number_) {
+      const auto [added, is_new] = added_inputs.try_emplace(value.get(), ~std::ssize(cut.inputs));
+      if (is_new) cut.inputs.push_back({value, false});
+      ref = added->second;
+    }
+    cut.outputs.push_back({value, ref, kNoRef});
+  }
+  return cut;
+}
+
+bool Tape::is_empty() {
+  std::scoped_lock lock(mutex_);
+  return graph_.nodes.empty() && in_pieces_.empty();
+}
+
 uint64_t Tape::progress_with_effect() {
   std::scoped_lock lock(mutex_);
   return has_effect_ ? recorded_ : 0;
+}
+
+Cut Tape::cut_of(Graph graph, std::span<ValuePtr> inputs, std::span<ValuePtr> results) {
+  Cut cut{.graph = std::move(graph)};
+  cut.inputs.reserve(inputs.size());
+  for (ValuePtr& value : inputs) {
+    const int holders = value->holders;
+    Cut::Input input{.value = std::move(value), .donatable = holders == 0, .holders = holders};
+    for (const std::weak_ptr<const Sharing>& noted : input.value->sharings) {
+      if (const auto sharing = noted.lock()) input.sharings.push_back(*sharing);
+    }
+    cut.inputs.push_back(std::move(input));
+  }
+  for (ValuePtr& result : results) {
+    if (result->holders == 0) continue;
+    const Value& value = *result;
+    cut.outputs.push_back({std::move(result), value.ref, value.predecessor});
+  }
+  return cut;
+}
+
+void Tape::note_sharing(Storage& storage, bool is_copy) {
+  storage.sharing_ = std::make_shared<const Sharing>(Sharing{site_, is_copy});
+  std::erase_if(storage.value_->sharings, [](const auto& noted) { return noted.expired(); });
+  storage.value_->sharings.emplace_back(storage.sharing_);
+}
+
+std::unique_lock<std::mutex> Tape::begin_call() {
+  const Site* site = SiteTracking::here();
+  std::unique_lock lock(mutex_);
+  site_ = site;
+  return lock;
 }
 
 void Tape::check_own(const Storage& storage) const {
@@ -172,6 +240,7 @@ void Tape::replace(Storage& storage, const ValuePtr& value) {
     if (old->type->dtype == value->type->dtype) value->type = old->type;
   }
   storage.value_ = Held(value);
+  storage.sharing_.reset();
 }
 
 void Tape::add_piece(Storage& storage, int64_t begin, const ValuePtr& value) {
@@ -240,7 +309,8 @@ Ref Tape::append(const TemplatePtr& pattern, std::span<const Source> operands,
     scalars_.push_back({.bits = source.offset});
   }
   scalars_.insert(scalars_.end(), scalars.begin(), scalars.end());
-  const Ref first = graph_.append(pattern, refs_, scalars_);
+  if (graph_.nodes.empty()) start_ = timeline_now();
+  const Ref first = graph_.append(pattern, refs_, scalars_, site_);
   for (const Geometry& result : pattern->results) {
     auto value = std::make_shared<Value>(std::shared_ptr<const Type>(pattern, &result.stored));
     value->tape = number_;

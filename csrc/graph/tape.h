@@ -37,6 +37,10 @@ class Tape {
   // Hands everything over, unless there is nothing. `take` runs under the lock, so that cuts are
   // taken in order.
   void cut(const std::function<void(Cut)>& take);
+  // The cut that would be made now, without making it. If `wanted` is given, its outputs are what
+  // those storages hold, computed or not.
+  Cut preview(const std::optional<std::vector<Storage*>>& wanted = std::nullopt);
+  bool is_empty();
   // Zero without a pending effect; else a number that changes whenever anything is recorded.
   uint64_t progress_with_effect();
 
@@ -47,6 +51,11 @@ class Tape {
     int64_t offset;
   };
 
+  // Moves from the spans.
+  static Cut cut_of(Graph graph, std::span<ValuePtr> inputs, std::span<ValuePtr> results);
+  void note_sharing(Storage& storage, bool is_copy);
+  // Takes the lock, after finding the site if need be.
+  std::unique_lock<std::mutex> begin_call();
   Ref ref_of(const ValuePtr& value);
   void check_own(const Storage& storage) const;
   bool is_pending(const Value& value) const;
@@ -71,6 +80,10 @@ class Tape {
   bool has_effect_ = false;
   uint64_t recorded_ = 0;
   LengthLimit limit_;
+  // When the first node was recorded.
+  int64_t start_ = 0;
+  // Of the call in hand.
+  const Site* site_ = nullptr;
 
   // Kept between calls to spare the allocations.
   std::vector<Source> sources_;

@@ -34,6 +34,8 @@ class Emission {
   void raise_later(hlo::Op failed, std::exception_ptr error);
 
   hlo::Builder builder;
+  // Whether each node is marked with its name and site.
+  bool source_lines = false;
   // Threaded through the calls that must keep their order; absent until the first.
   hlo::Op order;
   // The last result that was written, which a fence waits for.

@@ -11,8 +11,10 @@
 #include <limits>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "base/type.h"
+#include "graph/site.h"
 #include "pjrt/client.h"
 
 namespace torch_pjrt::graph {
@@ -21,6 +23,13 @@ namespace torch_pjrt::graph {
 using Ref = int32_t;
 constexpr Ref kNoRef = std::numeric_limits<Ref>::min();
 constexpr bool is_input(Ref ref) { return ref < 0; }
+
+// Why a storage holds a value that another holds too. It is noted only while sites are tracked.
+struct Sharing {
+  const Site* site;
+  // Else this storage was the source of the copy.
+  bool is_copy;
+};
 
 struct Value {
   explicit Value(std::shared_ptr<const Type> type) : type(std::move(type)) {}
@@ -39,6 +48,8 @@ struct Value {
   Ref ref = kNoRef;
   // The input that this value has replaced in its storage: the best buffer to write it into.
   Ref predecessor = kNoRef;
+  // Each expires when its storage lets go of the value.
+  std::vector<std::weak_ptr<const Sharing>> sharings;
 
   // The buffer and the error may be read once `settled` is true.
   std::atomic<bool> settled = false;

@@ -49,6 +49,19 @@ std::string integer_literal(int64_t value, DType dtype) {
                                   : std::to_string(high >> unused_bits);
 }
 
+std::string string_literal(std::string_view text) {
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  std::string out = "\"";
+  for (const unsigned char letter : text) {
+    if (letter >= ' ' && letter != '"' && letter != '\\') {
+      out += static_cast<char>(letter);
+    } else {
+      out += {'\\', kDigits[letter >> 4], kDigits[letter & 15]};
+    }
+  }
+  return out + '"';
+}
+
 }  // namespace
 
 Builder& Op::builder() const {
@@ -113,7 +126,7 @@ Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::ve
   body_.append("\"").append(name).append("\"(").append(names_of(operands)).append(")");
   if (!regions.empty()) body_.append(" (").append(regions).append(")");
   if (!attributes.empty()) body_.append(" {").append(attributes).append("}");
-  body_ += " : (" + types_of(operands) + ") -> (" + types_of(defined) + ")\n";
+  body_ += " : (" + types_of(operands) + ") -> (" + types_of(defined) + ')' + location_ + '\n';
   return defined;
 }
 
@@ -130,6 +143,11 @@ std::string Builder::region(const std::vector<Type>& parameters,
   emit_many("stablehlo.return", body(arguments), {});
   const std::string inner = std::exchange(body_, std::move(outer));
   return "{\n    ^body(" + join(arguments, ", ", declaration_of) + "):\n" + inner + "    }";
+}
+
+void Builder::locate(std::string_view op, std::string_view file, int line) {
+  const std::string place = file.empty() ? "" : cat('(', string_literal(file), ':', line, ":0)");
+  location_ = cat(" loc(", string_literal(op), place, ')');
 }
 
 std::string Builder::finish(const Ops& results) const {

@@ -58,6 +58,9 @@ class Builder {
   std::string region(const std::vector<Type>& parameters,
                      const std::function<Ops(const Ops&)>& body);
 
+  // What is emitted from now on is marked as part of this op, and of this line if it is known.
+  void locate(std::string_view op, std::string_view file, int line);
+
   std::string finish(const Ops& results) const;
 
   // Whether the function may call the tuned CPU kernels.
@@ -76,6 +79,7 @@ class Builder {
   std::deque<Definition> definitions_;  // A deque, so that Op::type() stays valid.
   std::vector<std::string> parameters_;
   std::string body_;
+  std::string location_;
 };
 
 // "array<i64: 1, 2>".

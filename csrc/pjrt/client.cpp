@@ -50,6 +50,21 @@ PJRT_NamedValue named_value(const std::string& name, const Option& option) {
   return out;
 }
 
+std::variant<Option, Dims> value_of(const PJRT_NamedValue& value) {
+  switch (value.type) {
+    case PJRT_NamedValue_kString:
+      return std::string(value.string_value, value.value_size);
+    case PJRT_NamedValue_kInt64:
+      return value.int64_value;
+    case PJRT_NamedValue_kInt64List:
+      return Dims(value.int64_array_value, value.int64_array_value + value.value_size);
+    case PJRT_NamedValue_kFloat:
+      return double{value.float_value};
+    default:
+      return value.bool_value;
+  }
+}
+
 PJRT_Buffer_Type buffer_type(DType dtype) {
   static constexpr std::array kTypes = {
       PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
@@ -104,6 +119,17 @@ class Dropped {
   Buffers buffers_;
 };
 
+// The executable apart from its device, which some calls want.
+auto unloaded(const PJRT_Api* api, const Executable& executable) {
+  const auto destroy = [api](PJRT_Executable* compiled) {
+    release([&] { PJRT_CALL(api, PJRT_Executable_Destroy, .executable = compiled); });
+  };
+  return std::unique_ptr<PJRT_Executable, decltype(destroy)>(
+      PJRT_CALL(api, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = executable.get())
+          .executable,
+      destroy);
+}
+
 }  // namespace
 
 void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
@@ -146,7 +172,8 @@ void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
   release([&] { PJRT_CALL(api, PJRT_LoadedExecutable_Destroy, .executable = executable); });
 }
 
-Client::Client(const std::string& library_path, const Options& create_options) {
+Client::Client(const std::string& library_path, const Options& create_options)
+    : library_path_(library_path) {
   void* library = dlopen(library_path.c_str(), RTLD_NOW | RTLD_LOCAL);
   api_ = api_of(library, library_path);
   watch_for_forks();
@@ -164,6 +191,22 @@ Client::Client(const std::string& library_path, const Options& create_options) {
   const auto name = PJRT_CALL(api_, PJRT_Client_PlatformName, .client = client_);
   platform_.assign(name.platform_name, name.platform_name_size);
   if (is_host()) pool_large_allocations(library);
+}
+
+Description Client::describe() const {
+  PJRT_DeviceDescription* device =
+      PJRT_CALL(api_, PJRT_Device_GetDescription, .device = device_).device_description;
+  const auto kind = PJRT_CALL(api_, PJRT_DeviceDescription_Kind, .device_description = device);
+  const PJRT_Api_Version& version = api_->pjrt_api_version;
+  Description description{.library_path = library_path_,
+                          .api_version = cat(version.major_version, '.', version.minor_version),
+                          .platform = platform_,
+                          .kind = {kind.device_kind, kind.device_kind_size}};
+  const auto all = PJRT_CALL(api_, PJRT_DeviceDescription_Attributes, .device_description = device);
+  for (const PJRT_NamedValue& attribute : std::span(all.attributes, all.num_attributes)) {
+    description.attributes[{attribute.name, attribute.name_size}] = value_of(attribute);
+  }
+  return description;
 }
 
 Buffer Client::upload(const void* data, const Type& type) const {
@@ -222,18 +265,29 @@ Executable Client::compile(const std::string& stablehlo, const Options& override
   return {compiled.executable, Release{api_}};
 }
 
+std::string Client::serialize(const Executable& executable) const {
+  const auto saved =
+      PJRT_CALL(api_, PJRT_Executable_Serialize, .executable = unloaded(api_, executable).get());
+  const std::unique_ptr<PJRT_SerializedExecutable, void (*)(PJRT_SerializedExecutable*)> owner(
+      saved.serialized_executable, saved.serialized_executable_deleter);
+  return {saved.serialized_bytes, saved.serialized_bytes_size};
+}
+
+Executable Client::deserialize(const std::string& bytes) const {
+  const auto loaded =
+      PJRT_CALL(api_, PJRT_Executable_DeserializeAndLoad, .client = client_,
+                .serialized_executable = bytes.data(), .serialized_executable_size = bytes.size());
+  return {loaded.loaded_executable, Release{api_}};
+}
+
 int64_t Client::scratch_bytes(const Executable& executable) const {
-  PJRT_Executable* compiled =
-      PJRT_CALL(api_, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = executable.get())
-          .executable;
-  int64_t bytes = 0;
   try {
-    bytes = PJRT_CALL(api_, PJRT_Executable_GetCompiledMemoryStats, .executable = compiled)
-                .temp_size_in_bytes;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the entry point is optional.
+    return PJRT_CALL(api_, PJRT_Executable_GetCompiledMemoryStats,
+                     .executable = unloaded(api_, executable).get())
+        .temp_size_in_bytes;
+  } catch (const Error&) {  // The entry point is optional.
+    return 0;
   }
-  PJRT_CALL(api_, PJRT_Executable_Destroy, .executable = compiled);
-  return bytes;
 }
 
 std::vector<Buffer> Client::execute(const Executable& executable,

@@ -40,6 +40,14 @@ void free_dropped_buffers();
 // Makes the buffer count as used memory until it is freed.
 void count_as_used(Buffer& buffer, int64_t bytes);
 
+struct Description {
+  std::string library_path;
+  std::string api_version;
+  std::string platform;
+  std::string kind;
+  std::map<std::string, std::variant<Option, Dims>> attributes;
+};
+
 // Plugins cannot be unloaded, so a client lives as long as the process.
 class Client {
  public:
@@ -49,6 +57,7 @@ class Client {
   const std::string& platform() const { return platform_; }
   // Whether device memory is this process's own, in row-major order.
   bool is_host() const { return platform_ == "cpu"; }
+  Description describe() const;
 
   Buffer upload(const void* data, const Type& type) const;
   // Copies the bytes of the row-major array from `offset` on into `out`.
@@ -57,12 +66,16 @@ class Client {
   uintptr_t address(const Buffer& buffer) const;
 
   Executable compile(const std::string& stablehlo, const Options& overrides) const;
+  // Machine code, which only the same plugin on the same kind of hardware may load.
+  std::string serialize(const Executable& executable) const;
+  Executable deserialize(const std::string& bytes) const;
   // What a run needs beside its inputs and outputs; zero if the plugin does not say.
   int64_t scratch_bytes(const Executable& executable) const;
   std::vector<Buffer> execute(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
                               size_t output_count) const;
 
  private:
+  std::string library_path_;
   const PJRT_Api* api_ = nullptr;
   PJRT_Client* client_ = nullptr;
   PJRT_Device* device_ = nullptr;

@@ -15,9 +15,11 @@
 #include "device/tensor.h"
 #include "distributed/backend.h"
 #include "graph/metrics.h"
+#include "graph/modes.h"
 #include "graph/runtime.h"
 #include "kernels/kernels.h"
 #include "pjrt/host_memory.h"
+#include "python/bindings.h"
 
 namespace py = pybind11;
 
@@ -32,6 +34,14 @@ void check_interrupt() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+std::optional<graph::DiskCache> disk_cache_of(const py::handle& chosen) {
+  if (chosen.is_none()) return std::nullopt;
+  return graph::DiskCache{.folder = chosen.attr("folder").cast<std::string>(),
+                          .read_only = chosen.attr("read_only").cast<bool>(),
+                          .capacity_bytes = chosen.attr("capacity_bytes").cast<int64_t>(),
+                          .context = chosen.attr("context").cast<std::string>()};
+}
+
 void set_plugin_chooser(const py::function& choose) {
   // Leaked, as it is needed until the interpreter is gone.
   const py::handle function = choose.inc_ref();
@@ -42,12 +52,17 @@ void set_plugin_chooser(const py::function& choose) {
         .library_path = chosen.attr("library_path").cast<std::string>(),
         .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
         .compile_options = {chosen.attr("compile_options").cast<pjrt::Options>(),
-                            chosen.attr("cpu_kernels").cast<bool>()},
+                            chosen.attr("cpu_kernels").cast<bool>(),
+                            chosen.attr("debugging").attr("source_lines").cast<bool>()},
         .environment = chosen.attr("environment").cast<std::map<std::string, std::string>>(),
         .memory_limit = chosen.attr("memory_limit").cast<int64_t>(),
-        .cached_programs = chosen.attr("cached_programs").cast<size_t>()};
+        .cached_programs = chosen.attr("cached_programs").cast<size_t>(),
+        .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
+        .donates = chosen.attr("donates").cast<bool>(),
+        .observer = python::make_observer(chosen.attr("debugging"))};
   };
-  Runtime::set_host({choose_plugin, kernels::register_kernels, check_interrupt});
+  Runtime::set_host(
+      {choose_plugin, kernels::register_kernels, check_interrupt, python::warn_at_user_line});
 }
 
 py::dict by_name(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
@@ -74,12 +89,13 @@ void set_decompositions(const py::function& exists, const py::function& run) {
       });
 }
 
-void sync(bool wait) {
+void sync(bool wait, const std::string& cause) {
   if (!is_forked_child() && Runtime::if_running() == nullptr) return;
   Runtime& runtime = Runtime::get();
-  runtime.cut();
+  runtime.cut(graph::Cause::here(graph::Cause::kAsked, cause));
   if (wait) runtime.wait();
   runtime.raise_unreported();
+  runtime.issue_warnings();
 }
 
 void wait(bool raise_errors) {
@@ -87,6 +103,7 @@ void wait(bool raise_errors) {
   if (runtime == nullptr) return;
   runtime->wait();
   if (raise_errors) runtime->raise_unreported();
+  runtime->issue_warnings();
 }
 
 void bind_runtime(py::module_& module) {
@@ -103,6 +120,7 @@ void bind_runtime(py::module_& module) {
   });
   module.def("sync", sync, WithoutGil());
   module.def("wait", wait, WithoutGil());
+  module.def("continuing_seed", device::continuing_seed);
   module.def("default_generator", [] { return device::default_generator(); });
   module.def(
       "buffer_address",
@@ -110,6 +128,34 @@ void bind_runtime(py::module_& module) {
         return Runtime::get().address_of(device::storage_of(tensor));
       },
       WithoutGil());
+}
+
+void bind_programs(py::module_& module) {
+  module.def("is_eager", [] { return graph::is_eager.load(); });
+  module.def("set_eager", [](bool eager) { graph::is_eager = eager; });
+  module.def("begin_region", graph::begin_region);
+  module.def(
+      "end_region",
+      [] {
+        if (Runtime* runtime = Runtime::if_running())
+          graph::add_to_regions(runtime->tape().preview().graph);
+        return graph::end_region();
+      },
+      WithoutGil());
+  module.def("compile_pending", [] { Runtime::get().compile_pending(); }, WithoutGil());
+  module.def("discard_pending", [] { Runtime::get().discard_pending(); }, WithoutGil());
+  module.def(
+      "cached_program_count",
+      [] {
+        Runtime* runtime = Runtime::if_running();
+        return runtime != nullptr ? runtime->cached_program_count() : 0;
+      },
+      WithoutGil());
+  module.def("set_disk_cache", [](const py::object& chosen) {
+    std::optional<graph::DiskCache> cache = disk_cache_of(chosen);
+    const py::gil_scoped_release release;
+    Runtime::get().set_disk_cache(std::move(cache));
+  });
 }
 
 void bind_memory(py::module_& module) {
@@ -223,7 +269,9 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   bind_runtime(module);
+  bind_programs(module);
   bind_memory(module);
+  python::bind_debugging(module);
   bind_metrics(module);
   bind_compiler(module);
   bind_distributed(module);

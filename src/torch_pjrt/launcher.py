@@ -1,5 +1,6 @@
 """Runs a function on several ranks of this host."""
 
+import contextlib
 import os
 import socket
 import tempfile
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_pjrt import _C, distributed, ranks, settings, steps
+from torch_pjrt import _C, distributed, plugin, ranks, settings, steps
 
 
 def launch(
@@ -28,7 +29,7 @@ def launch(
         function(ranks.local_rank(), *args)
         return
     if processes is None:
-        processes = settings.integer("CPU_NUM_DEVICES", least=1) or 1
+        processes = plugin.local_device_count()
     if processes < 1:
         raise ValueError(f"launch: expected at least one process, got {processes}")
     if start_method == "fork" and _C.is_running():
@@ -37,8 +38,8 @@ def launch(
         job = {
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
-            "MASTER_ADDR": settings.text("MASTER_ADDR") or "127.0.0.1",
-            "MASTER_PORT": settings.text("MASTER_PORT") or str(_free_port()),
+            "MASTER_ADDR": settings.master_address() or "127.0.0.1",
+            "MASTER_PORT": settings.master_port() or str(free_ports(1)[0]),
             distributed.STORE_VARIABLE: str(Path(folder, "store")),
         }
         torch.multiprocessing.start_processes(
@@ -46,17 +47,19 @@ def launch(
         )
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def _run_rank(
     rank: int, job: dict[str, str], function: Callable[..., object], args: Sequence[object]
 ) -> None:
     os.environ.update(job, RANK=str(rank), LOCAL_RANK=str(rank))
-    if settings.text("OMP_NUM_THREADS") is None:
+    if settings.torch_threads() is None:
         torch.set_num_threads(ranks.cores_per_rank())
     try:
         function(rank, *args)

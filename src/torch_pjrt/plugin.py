@@ -4,10 +4,12 @@ import contextlib
 import importlib.util
 import os
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_pjrt import ranks, settings
+from torch_pjrt import debugging, disk_cache, ranks, settings
 
 _COMPILE_OPTIONS: dict[str, settings.Option] = {
     # XNNPACK caches weights by address, so it would miss every update in place.
@@ -27,32 +29,90 @@ class Plugin(NamedTuple):
     environment: dict[str, str]
     memory_limit: int
     cached_programs: int
+    disk_cache: disk_cache.DiskCache | None
+    donates: bool
+    debugging: debugging.Debugging
 
 
-def device_type() -> str:
-    default = "LIBRARY" if settings.text("PJRT_LIBRARY_PATH") else "CPU"
-    return (settings.text("PJRT_DEVICE") or default).upper()
+class Library(NamedTuple):
+    path: str
+    client_options: dict[str, settings.Option]
+
+
+class Kind(NamedTuple):
+    """What a value of PJRT_DEVICE stands for."""
+
+    #: Called just before the library is loaded.
+    prepare: Callable[[], Library]
+    count_devices: Callable[[], int]
+
+
+def register(name: str, kind: Kind) -> None:
+    _kinds[name.upper()] = kind
+
+
+def is_known(name: str) -> bool:
+    return name in _kinds
+
+
+def device_type() -> str | None:
+    if (name := settings.device()) is not None:
+        return name.upper()
+    if not settings.select_default_device():
+        return None
+    return "LIBRARY" if settings.library_path() else "CPU"
+
+
+def local_device_count() -> int:
+    """How many ranks this host has devices for. It does not start the runtime."""
+    return _chosen_kind().count_devices()
 
 
 def choose() -> Plugin:
-    kind, path = device_type(), settings.text("PJRT_LIBRARY_PATH")
-    if kind not in ("CPU", "LIBRARY"):
-        raise RuntimeError(
-            f"no PJRT plugin is known for PJRT_DEVICE={kind}: expected CPU, or LIBRARY with the "
-            "plugin's file in PJRT_LIBRARY_PATH"
-        )
-    if kind == "LIBRARY" and path is None:
-        raise RuntimeError("PJRT_DEVICE=LIBRARY needs the plugin's file in PJRT_LIBRARY_PATH")
+    settings.check_all()
+    _check_what_cannot_be_honoured()
+    library = _chosen_kind().prepare()
     return Plugin(
-        path or _cpu_library(),
-        {"cpu_device_count": 1} if kind == "CPU" else {},
-        _COMPILE_OPTIONS | settings.options("TORCH_PJRT_COMPILE_OPTIONS"),
-        settings.flag("TORCH_PJRT_CPU_KERNELS", default=True),
+        library.path,
+        library.client_options,
+        _COMPILE_OPTIONS | settings.compile_options(),
+        settings.cpu_kernels(),
         {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_rank())},
-        settings.integer("TORCH_PJRT_MEMORY_LIMIT", least=1)
-        or (_host_memory() if kind == "CPU" else sys.maxsize),
-        settings.integer("XLA_COMPILATION_CACHE_SIZE", least=1) or 1024,
+        settings.memory_limit() or (_host_memory() if device_type() == "CPU" else sys.maxsize),
+        settings.cached_programs() or 1024,
+        disk_cache.choose(library.path),
+        settings.donation(),
+        debugging.choose(),
     )
+
+
+def installed_libraries() -> list[Path]:
+    """The files of the installed plugin packages, none of which is imported or loaded."""
+    packages = filter(None, map(importlib.util.find_spec, ("xla_plugins", "jax_plugins")))
+    folders = (folder for each in packages for folder in each.submodule_search_locations or [])
+    return [library for folder in folders for library in sorted(Path(folder).glob("*/*.so"))]
+
+
+def _chosen_kind() -> Kind:
+    if (name := device_type()) is None:
+        raise RuntimeError("PJRT_SELECT_DEFAULT_DEVICE is off, so set PJRT_DEVICE, such as to CPU")
+    if name not in _kinds:
+        raise RuntimeError(
+            f"no PJRT plugin is known for PJRT_DEVICE={name}: expected {' or '.join(_kinds)}; "
+            "LIBRARY takes the plugin's file from PJRT_LIBRARY_PATH"
+        )
+    return _kinds[name]
+
+
+def _check_what_cannot_be_honoured() -> None:
+    for name in filter(settings.flag, settings.SPMD):
+        raise NotImplementedError(f"{name} asks for SPMD, which is not available")
+    for name in filter(settings.flag, settings.NARROWER_DTYPES):
+        warnings.warn(
+            f"{name} has no effect: a tensor has the dtype that it says. Convert the model and its "
+            "inputs, or use torch.autocast",
+            stacklevel=1,
+        )
 
 
 def _host_memory() -> int:
@@ -63,9 +123,24 @@ def _host_memory() -> int:
     return min(limits)
 
 
-def _cpu_library() -> str:
-    package = importlib.util.find_spec("xla_plugins")
-    for folder in (package and package.submodule_search_locations) or []:
-        if (library := Path(folder, "xla_cpu_pjrt", "xla_cpu_pjrt.so")).exists():
-            return str(library)
-    raise RuntimeError("the PJRT plugin for the CPU is missing: run `pip install xla-cpu-pjrt`")
+def _cpu_library() -> Library:
+    installed = (str(path) for path in installed_libraries() if path.name == "xla_cpu_pjrt.so")
+    if (path := settings.library_path() or next(installed, None)) is None:
+        raise RuntimeError("the PJRT plugin for the CPU is missing: run `pip install xla-cpu-pjrt`")
+    return Library(path, {"cpu_device_count": 1})
+
+
+def _named_library() -> Library:
+    if (path := settings.library_path()) is None:
+        raise RuntimeError("PJRT_DEVICE=LIBRARY needs the plugin's file in PJRT_LIBRARY_PATH")
+    return Library(path, {})
+
+
+def _requested_ranks() -> int:
+    return settings.cpu_devices() or 1
+
+
+_kinds = {
+    "CPU": Kind(_cpu_library, _requested_ranks),
+    "LIBRARY": Kind(_named_library, _requested_ranks),
+}

@@ -14,29 +14,34 @@ _neighbours_met = 1
 
 
 def rank() -> int:
-    given = settings.integer("RANK", least=0)
+    given = settings.rank()
     return given if given is not None else dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
-    given = settings.integer("WORLD_SIZE", least=1)
-    return given or (dist.get_world_size() if dist.is_initialized() else 1)
+    return settings.world_size() or (dist.get_world_size() if dist.is_initialized() else 1)
 
 
 def local_rank() -> int:
-    given = settings.integer("PJRT_LOCAL_PROCESS_RANK", "LOCAL_RANK", least=0)
-    return given if given is not None else rank() % local_world_size()
+    for given in (settings.process_rank(), settings.local_rank()):
+        if given is not None:
+            return given
+    return rank() % local_world_size()
 
 
 def local_world_size() -> int:
-    given = settings.integer("PJRT_LOCAL_PROCESS_COUNT", "LOCAL_WORLD_SIZE", least=1)
-    return given or _neighbours_met
+    return settings.process_count() or settings.local_world_size() or _neighbours_met
 
 
 def note_neighbours(count: int) -> None:
     """A group has found `count` of its ranks on this host."""
     global _neighbours_met
     _neighbours_met = max(_neighbours_met, count)
+
+
+def own_file(path: str) -> str:
+    """Where this rank writes what every rank was asked to write to `path`."""
+    return path if rank() == 0 or path.startswith("/dev/") else f"{path}.{rank()}"
 
 
 def cores_per_rank() -> int:

@@ -1,33 +1,39 @@
-"""Reads environment variables. A bad value is an error that names the variable."""
+"""Every environment variable that is read. A bad value is an error that names the variable."""
 
+import functools
 import os
+import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 Option = bool | int | float | str
+_Value = TypeVar("_Value")
 
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+TRUE, FALSE = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
 
 
 def text(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
-def flag(name: str, default: bool) -> bool:
+def flag(name: str, default: bool = False) -> bool:
+    value = choice(name, TRUE + FALSE)
+    return default if value is None else value in TRUE
+
+
+def choice(name: str, accepted: tuple[str, ...]) -> str | None:
     value = text(name)
-    if value is not None and value.lower() not in _FLAGS:
-        raise ValueError(f"{name} must be one of {', '.join(_FLAGS)}, got {value!r}")
-    return default if value is None else _FLAGS[value.lower()]
+    if value is not None and value.lower() not in accepted:
+        raise ValueError(f"{name} must be one of {', '.join(accepted)}, got {value!r}")
+    return value and value.lower()
 
 
-def integer(*names: str, least: int) -> int | None:
-    """The value of the first of `names` that is set."""
-    for name in names:
-        if (value := text(name)) is not None:
-            if not value.isdecimal() or int(value) < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-            return int(value)
-    return None
+def integer(name: str, least: int) -> int | None:
+    if (value := text(name)) is None:
+        return None
+    if not value.isdecimal() or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return min(int(value), sys.maxsize)
 
 
 def options(name: str) -> dict[str, Option]:
@@ -50,3 +56,74 @@ def _option(value: str) -> Option:
         except ValueError:
             continue
     return value
+
+
+#: Each variable's name, with the function that gives its present value.
+READERS: dict[str, Callable[[], object]] = {}
+
+
+def _variable(name: str, parse: Callable[..., _Value], **details: object) -> Callable[[], _Value]:
+    READERS[name] = read = functools.partial(parse, name, **details)
+    return read
+
+
+def check_all() -> None:
+    for read in READERS.values():
+        read()
+
+
+# The plugin.
+device = _variable("PJRT_DEVICE", text)
+select_default_device = _variable("PJRT_SELECT_DEFAULT_DEVICE", flag, default=True)
+library_path = _variable("PJRT_LIBRARY_PATH", text)
+plugin_threads = _variable("PJRT_NPROC", integer, least=1)
+xla_flags = _variable("XLA_FLAGS", text)
+cpu_kernels = _variable("TORCH_PJRT_CPU_KERNELS", flag, default=True)
+compile_options = _variable("TORCH_PJRT_COMPILE_OPTIONS", options)
+memory_limit = _variable("TORCH_PJRT_MEMORY_LIMIT", integer, least=1)
+
+# The job.
+cpu_devices = _variable("CPU_NUM_DEVICES", integer, least=1)
+rank = _variable("RANK", integer, least=0)
+world_size = _variable("WORLD_SIZE", integer, least=1)
+process_rank = _variable("PJRT_LOCAL_PROCESS_RANK", integer, least=0)
+process_count = _variable("PJRT_LOCAL_PROCESS_COUNT", integer, least=1)
+local_world_size = _variable("LOCAL_WORLD_SIZE", integer, least=1)
+master_address = _variable("MASTER_ADDR", text)
+master_port = _variable("MASTER_PORT", text)
+torch_threads = _variable("OMP_NUM_THREADS", text)
+
+
+def local_rank() -> int | None:
+    """Libraries set it to -1 for a process that is alone."""
+    return None if text("LOCAL_RANK") == "-1" else integer("LOCAL_RANK", least=0)
+
+
+READERS["LOCAL_RANK"] = local_rank
+
+# Programs.
+sync_waits = _variable("XLA_SYNC_WAIT", flag)
+start_eager = _variable("XLA_USE_EAGER_DEBUG_MODE", flag)
+donation = _variable("XLA_ENABLE_PARAM_ALIASING", flag, default=True)
+cached_programs = _variable("XLA_COMPILATION_CACHE_SIZE", integer, least=1)
+disk_cache = _variable("XLA_PERSISTENT_CACHE_PATH", text)
+disk_cache_read_only = _variable("XLA_PERSISTENT_CACHE_READ_ONLY", flag)
+disk_cache_mebibytes = _variable("TORCH_PJRT_PERSISTENT_CACHE_MB", integer, least=1)
+
+# Debugging.
+explain = _variable("PT_XLA_DEBUG", flag)
+explain_level = _variable("PT_XLA_DEBUG_LEVEL", integer, least=0)
+explain_file = _variable("PT_XLA_DEBUG_FILE", text)
+graph_file = _variable("XLA_SAVE_TENSORS_FILE", text)
+graph_format = _variable(
+    "XLA_SAVE_TENSORS_FMT", choice, accepted=("text", "hlo", "stablehlo", "dot")
+)
+ir_source_lines = _variable("XLA_IR_DEBUG", flag)
+hlo_source_lines = _variable("XLA_HLO_DEBUG", flag)
+metrics_file = _variable("XLA_METRICS_FILE", text)
+
+# What PyTorch/XLA did on request, and this device does not.
+SPMD = ("XLA_USE_SPMD", "XLA_AUTO_SPMD")
+NARROWER_DTYPES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
+for _name in SPMD + NARROWER_DTYPES:
+    _variable(_name, flag)

@@ -1,23 +1,32 @@
 """Where one program ends and the next begins."""
 
+import contextlib
+import dataclasses
 import sys
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 import torch
 
-from torch_pjrt import _C
+from torch_pjrt import _C, settings
 
 _syncs = 0
 _syncs_at_last_step: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+_open_regions = 0
 _failed = False
 
 
 def sync(wait: bool = False) -> None:
     """Launches all that has been recorded as one program. It changes speed, never results."""
+    end_step("sync() was called", wait)
+
+
+def end_step(cause: str, wait: bool = False) -> None:
+    """A sync, with what explain() should say of it."""
     global _syncs
     _syncs += 1
     _C.increment("MarkStep")
-    _C.sync(wait)
+    _C.sync(wait or settings.sync_waits(), cause)
 
 
 def wait() -> None:
@@ -25,14 +34,36 @@ def wait() -> None:
     _C.wait(True)
 
 
+@dataclasses.dataclass
+class Region:
+    #: Once the region has ended: equal for regions that recorded the same ops on the same shapes.
+    fingerprint: int = 0
+
+
+@contextlib.contextmanager
+def region(must_stay_whole: bool) -> Iterator[Region]:
+    """Inside, ops are recorded even in eager mode, and optimizers do not end the program."""
+    global _open_regions
+    recorded, was_eager = Region(), _C.is_eager()
+    _C.set_eager(False)
+    _C.begin_region(must_stay_whole)
+    _open_regions += 1
+    try:
+        yield recorded
+    finally:
+        _open_regions -= 1
+        recorded.fingerprint = _C.end_region()
+        _C.set_eager(was_eager)
+
+
 def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Ends the program, unless the training loop does that itself."""
-    if torch.compiler.is_compiling() or not _C.is_running():
+    if torch.compiler.is_compiling() or _open_regions or not _C.is_running():
         return
     loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _syncs
     _syncs_at_last_step[optimizer] = _syncs
     if not loop_syncs and any(p.is_xla for g in optimizer.param_groups for p in g["params"]):
-        _C.sync(False)
+        _C.sync(settings.sync_waits(), "the optimizer stepped")
 
 
 def note_failure() -> None:

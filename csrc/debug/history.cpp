@@ -1,0 +1,64 @@
+#include "debug/history.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace torch_pjrt::debug {
+namespace {
+
+constexpr size_t kMostPrograms = 128;
+constexpr size_t kMostFamilies = 4096;
+
+// It ignores order and number, so that a loop of varying length stays in one family.
+uint64_t family_of(const Outline& outline) {
+  std::set<uint64_t> kinds;
+  for (const graph::Node& node : outline.graph.nodes) {
+    uint64_t kind = std::hash<std::string>()(node.pattern->name);
+    for (const auto* arrays : {&node.pattern->operands, &node.pattern->results}) {
+      if (!arrays->empty()) kind = scramble(kind) + static_cast<uint64_t>(arrays->front().dtype);
+    }
+    kinds.insert(kind);
+  }
+  return HashWords()(Words(kinds.begin(), kinds.end()));
+}
+
+}  // namespace
+
+std::optional<History::Nearest> History::nearest_to(const Outline& outline) const {
+  std::optional<Nearest> nearest;
+  uint64_t last_run = 0;
+  for (const auto& [number, entry] : entries_) {
+    Difference difference = first_difference(entry.outline, outline);
+    if (nearest && std::tie(difference.likeness, entry.last_run) <
+                       std::tie(nearest->difference.likeness, last_run)) {
+      continue;
+    }
+    nearest = {number, std::move(difference)};
+    last_run = entry.last_run;
+  }
+  return nearest;
+}
+
+int64_t History::count_compilation(const Outline& outline) {
+  if (compilations_in_a_row_.size() >= kMostFamilies) compilations_in_a_row_.clear();
+  return ++compilations_in_a_row_[family_of(outline)];
+}
+
+void History::add(int64_t number, Outline outline) {
+  if (entries_.size() >= kMostPrograms) {
+    entries_.erase(std::ranges::min_element(
+        entries_, {}, [](const auto& entry) { return entry.second.last_run; }));
+  }
+  const uint64_t family = family_of(outline);
+  entries_.emplace(number, Entry{std::move(outline), family, ++runs_});
+}
+
+void History::note_reuse(int64_t number) {
+  const auto found = entries_.find(number);
+  if (found == entries_.end()) return;
+  found->second.last_run = ++runs_;
+  compilations_in_a_row_.erase(found->second.family);
+}
+
+}  // namespace torch_pjrt::debug

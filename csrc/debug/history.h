@@ -1,0 +1,39 @@
+// The programs that ran lately, to compare a new one with. Only the launcher uses it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "debug/difference.h"
+
+namespace torch_pjrt::debug {
+
+class History {
+ public:
+  struct Nearest {
+    int64_t number;
+    Difference difference;
+  };
+  // Of those that are equally near, the one that ran last.
+  std::optional<Nearest> nearest_to(const Outline& outline) const;
+
+  // Programs are relatives if they are made of the same kinds of op. Counts a compilation, and
+  // returns how many of its relatives have been compiled since one of them was last reused.
+  int64_t count_compilation(const Outline& outline);
+  void add(int64_t number, Outline outline);
+  void note_reuse(int64_t number);
+
+ private:
+  struct Entry {
+    Outline outline;
+    uint64_t family;
+    uint64_t last_run;
+  };
+
+  std::map<int64_t, Entry> entries_;
+  std::unordered_map<uint64_t, int64_t> compilations_in_a_row_;
+  uint64_t runs_ = 0;
+};
+
+}  // namespace torch_pjrt::debug

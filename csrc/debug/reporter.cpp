@@ -1,0 +1,196 @@
+#include "debug/reporter.h"
+
+#include <cstdio>
+#include <fstream>
+#include <iomanip>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "debug/graph_text.h"
+#include "graph/warnings.h"
+
+namespace torch_pjrt::debug {
+namespace {
+
+using graph::Cause;
+using graph::Cut;
+using graph::Program;
+
+// Twice what a loop over fixed shapes can take.
+constexpr int64_t kCompilationsBeforeWarning = 8;
+constexpr int kEveryCut = 2;
+
+void append_to(const std::string& path, const std::string& text) {
+  if (path.empty()) {
+    std::fwrite(text.data(), 1, text.size(), stderr);
+    return;
+  }
+  std::ofstream file(path, std::ios::app);
+  file << text;
+  file.close();
+  if (!file) graph::warn_once(path, cat("cannot write the debugging output to ", path));
+}
+
+Finding why_not_donated(const Cut::Input& input, const Cut::Output& output,
+                        const graph::Node& writer) {
+  Finding finding{"not donated",
+                  cat("a buffer of ", name_of(*input.value->type), " was overwritten by ",
+                      op_and_site(writer), ", but "),
+                  writer.site};
+  if (input.donatable) {
+    finding.message += "its new value is " + name_of(*output.value->type);
+    return finding;
+  }
+  if (input.holders == 0) {
+    finding.message += "XLA_ENABLE_PARAM_ALIASING has turned donation off";
+    return finding;
+  }
+  std::set<std::string> holders;
+  for (const graph::Sharing& sharing : input.sharings) {
+    holders.insert((sharing.is_copy ? "the copy made" : "the tensor that was copied") +
+                   at(sharing.site));
+  }
+  if (!input.sharings.empty()) finding.site = input.sharings.front().site;
+  if (input.holders > std::ssize(input.sharings)) {
+    holders.insert("a copy that was made while lines were not being noted, or a read in progress");
+  }
+  finding.message += "it is still held by " + join(holders, ", and by ", std::identity());
+  return finding;
+}
+
+// `cut` is as it was taken, and so still knows all that was overwritten.
+std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
+  std::map<graph::Ref, const Cut::Output*, std::greater<>> successors;
+  std::set<graph::Ref> donated;
+  for (const Cut::Output& output : cut.outputs) {
+    if (output.predecessor == graph::kNoRef) continue;
+    const Cut::Input& input = cut.inputs[~output.predecessor];
+    successors[output.predecessor] = &output;
+    if (input.donatable && *input.value->type == *output.value->type) {
+      donated.insert(output.predecessor);
+    }
+  }
+  std::vector<Finding> findings;
+  for (const auto& [ref, output] : successors) {
+    if (donated.contains(ref)) continue;
+    findings.push_back(
+        why_not_donated(cut.inputs[~ref], *output, producer_of(cut.graph, output->ref)));
+  }
+  return findings;
+}
+
+std::string title_of(const Cut& cut, const Program* program) {
+  const std::string name =
+      program != nullptr ? cat("program ", program->number()) : "a program that failed to compile";
+  return cat(name, " (", counted(cut.graph.nodes.size(), "op"), ") ended because ", cut.cause.text,
+             at(cut.cause.site));
+}
+
+}  // namespace
+
+std::string format_finding(const std::string& kind, const std::string& message) {
+  return cat(kind == "cut" || kind == "fallback" ? "" : "  ", kind, ": ", message, '\n');
+}
+
+Reporter::Reporter(Settings settings) : settings_(std::move(settings)) {
+  if (settings_.explain_level > 0 || settings_.source_lines) tracking_.emplace();
+}
+
+bool Reporter::is_explaining() const {
+  return settings_.explain_level > 0 || Listener<Finding>::any();
+}
+
+void Reporter::on_cut(const Cut& cut) {
+  not_donated_.clear();
+  if (is_explaining() || !settings_.graph_file.empty()) {
+    not_donated_ = overwritten_but_not_donated(cut);
+  }
+}
+
+void Reporter::on_program(const Cut& cut, const Program* program, const graph::Compiler& compiler) {
+  const bool is_reused = program != nullptr && program->number() <= newest_program_;
+  std::optional<Finding> compilation;
+  if (is_reused) {
+    history_.note_reuse(program->number());
+  } else if (program != nullptr) {
+    compilation = note_new_program(cut, *program);
+  }
+  if (is_explaining()) {
+    std::vector<Finding> findings = {{"cut", title_of(cut, program), cut.cause.site}};
+    if (compilation) findings.push_back(*compilation);
+    findings.insert(findings.end(), not_donated_.begin(), not_donated_.end());
+    publish(findings, is_reused);
+  }
+  if (settings_.graph_file.empty()) return;
+  if (is_reused) {
+    append_to(settings_.graph_file, cat("// again: ", title_of(cut, program), '\n'));
+  } else {
+    dump(cut, program, compiler);
+  }
+}
+
+void Reporter::on_fallback(const std::string& op, const graph::Site* site) {
+  publish({{"fallback", cat(op, at(site), " has no lowering, and runs on the CPU"), site}}, false);
+}
+
+std::optional<Finding> Reporter::note_new_program(const Cut& cut, const Program& program) {
+  newest_program_ = program.number();
+  Outline outline(cut, program.plan());
+  // The other cuts split a step into many programs, which may well be relatives.
+  const bool ends_step = cut.cause.kind == Cause::kAsked || cut.cause.kind == Cause::kRead;
+  const bool keeps_compiling = ends_step && !program.is_from_disk() &&
+                               history_.count_compilation(outline) == kCompilationsBeforeWarning;
+  std::optional<History::Nearest> nearest;
+  if (keeps_compiling || is_explaining()) nearest = history_.nearest_to(outline);
+  history_.add(program.number(), std::move(outline));
+  if (keeps_compiling && nearest) {
+    graph::warn_once(
+        "recompiling",
+        cat("the xla device is recompiling step after step: ", kCompilationsBeforeWarning,
+            " similar programs in a row were new. In the last, ", nearest->difference.text,
+            ". Keep shapes fixed, by padding for example; torch_pjrt.explain() names the line"));
+  }
+  if (!is_explaining()) return std::nullopt;
+  const std::string cost = cat(program.is_from_disk() ? "loaded from disk in " : "compiled in ",
+                               std::fixed, std::setprecision(2), program.seconds_to_make(), " s");
+  if (!nearest) return Finding{"compilation", cost + "; it is the first program", cut.cause.site};
+  const Difference& difference = nearest->difference;
+  return Finding{"compilation",
+                 cat(cost, "; compared with program ", nearest->number, ", ", difference.text),
+                 difference.site != nullptr ? difference.site : cut.cause.site};
+}
+
+void Reporter::publish(const std::vector<Finding>& findings, bool is_routine) const {
+  for (const Finding& finding : findings) Listener<Finding>::publish(finding);
+  if (settings_.explain_level < (is_routine ? kEveryCut : 1)) return;
+  // In one write, so that the ranks' reports do not mingle.
+  append_to(settings_.explain_file, join(findings, "", [&](const Finding& finding) {
+              return settings_.explain_prefix + format_finding(finding.kind, finding.message);
+            }));
+}
+
+void Reporter::dump(const Cut& cut, const Program* program, const graph::Compiler& compiler) const {
+  std::string text = cat("// ", title_of(cut, program), '\n');
+  for (size_t i = 0; i < cut.inputs.size(); ++i) {
+    const Cut::Input& input = cut.inputs[i];
+    if (!input.donated_to) continue;
+    text += cat("// input ", i, " is aliased to output ", *input.donated_to, ": ",
+                name_of(*input.value->type), " from ",
+                op_and_site(producer_of(cut.graph, cut.outputs[*input.donated_to].ref)), '\n');
+  }
+  for (const Finding& each : not_donated_) text += cat("// not donated: ", each.message, '\n');
+  try {
+    // What cannot be compiled has no HLO.
+    const bool lacks_hlo = program == nullptr && settings_.graph_format == "hlo";
+    text += graph_text(
+        lacks_hlo ? "stablehlo" : settings_.graph_format, cut,
+        program != nullptr ? program->plan() : graph::ScalarPlan(cut.graph.scalars, nullptr),
+        compiler.client, compiler.options);
+  } catch (const std::exception& error) {
+    graph::warn_once("dump", cat("a graph is missing from the dump: ", error.what()));
+  }
+  append_to(settings_.graph_file, text + '\n');
+}
+
+}  // namespace torch_pjrt::debug

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graph/observer.h"
+
+namespace torch_pjrt::python {
+
+void bind_debugging(pybind11::module_& module);
+// From a torch_pjrt.debugging.Debugging.
+std::shared_ptr<graph::Observer> make_observer(const pybind11::handle& settings);
+
+// Code whose file name starts with one of these is not the user's. Needs the GIL.
+void set_library_prefixes(std::vector<std::string> prefixes);
+// These two take the GIL.
+const graph::Site* find_user_line();
+void warn_at_user_line(const std::string& message);
+
+// Makes every torch.profiler trace include the timeline.
+void register_with_profiler();
+
+}  // namespace torch_pjrt::python

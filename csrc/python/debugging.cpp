@@ -1,0 +1,109 @@
+// The part of torch_pjrt._C that looks at the device, rather than using it.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "base/timeline.h"
+#include "debug/graph_text.h"
+#include "debug/reporter.h"
+#include "device/tensor.h"
+#include "graph/runtime.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+
+namespace torch_pjrt::python {
+namespace {
+
+using graph::Runtime;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+struct FindingListener {
+  std::vector<std::tuple<std::string, std::string, std::string, int>> finish() {
+    tracking.reset();
+    std::vector<std::tuple<std::string, std::string, std::string, int>> all;
+    for (const auto& [kind, message, site] : listener.finish()) {
+      all.emplace_back(kind, message, site != nullptr ? site->file : "",
+                       site != nullptr ? site->line : 0);
+    }
+    return all;
+  }
+
+  std::optional<graph::SiteTracking> tracking{std::in_place};
+  Listener<debug::Finding> listener;
+};
+
+py::list finish_spans(Listener<Span>& listener) {
+  py::list all;
+  for (const Span& span : listener.finish()) {
+    all.append(py::make_tuple(span.name, span.row, span.row_title, span.start, span.duration));
+  }
+  return all;
+}
+
+std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
+                          const std::string& format, bool source_lines) {
+  Runtime& runtime = Runtime::get();
+  std::optional<std::vector<graph::Storage*>> storages;
+  if (tensors) {
+    storages.emplace();
+    for (const at::Tensor& tensor : *tensors) storages->push_back(&device::storage_of(tensor));
+  }
+  graph::Cut cut = runtime.tape().preview(storages);
+  cut.keep_only_what_outputs_need();
+  graph::CompileOptions options = runtime.compile_options();
+  options.host_kernels = false;
+  options.source_lines = options.source_lines && source_lines;
+  return debug::graph_text(format, cut, graph::ScalarPlan(cut.graph.scalars, nullptr),
+                           runtime.client(), options);
+}
+
+const char* state_of(const at::Tensor& tensor) {
+  const auto [value, pending] = Runtime::get().tape().contents_of(device::storage_of(tensor));
+  if (!value) return "never written";
+  if (!value->settled) return pending ? "pending" : "launched";
+  return value->error ? "failed" : "computed";
+}
+
+py::dict device_description() {
+  const pjrt::Description description = [] {
+    const py::gil_scoped_release release;
+    return Runtime::get().client().describe();
+  }();
+  using py::literals::operator""_a;
+  return py::dict("library_path"_a = description.library_path,
+                  "api_version"_a = description.api_version, "platform"_a = description.platform,
+                  "kind"_a = description.kind, "attributes"_a = description.attributes);
+}
+
+}  // namespace
+
+std::shared_ptr<graph::Observer> make_observer(const py::handle& settings) {
+  set_library_prefixes(settings.attr("library_prefixes").cast<std::vector<std::string>>());
+  const auto text = [&](const char* name) { return settings.attr(name).cast<std::string>(); };
+  return std::make_shared<debug::Reporter>(
+      debug::Settings{.explain_level = settings.attr("explain_level").cast<int>(),
+                      .explain_file = text("explain_file"),
+                      .explain_prefix = text("explain_prefix"),
+                      .graph_file = text("graph_file"),
+                      .graph_format = text("graph_format"),
+                      .source_lines = settings.attr("source_lines").cast<bool>()});
+}
+
+void bind_debugging(py::module_& module) {
+  graph::set_site_finder(find_user_line);
+  register_with_profiler();
+  py::class_<FindingListener>(module, "FindingListener")
+      .def(py::init<>())
+      .def("finish", &FindingListener::finish);
+  py::class_<Listener<Span>>(module, "SpanListener").def(py::init<>()).def("finish", finish_spans);
+  module.def("format_finding", debug::format_finding);
+  module.def("add_scope", [](const std::string& name, int64_t start) {
+    add_span(Row::kThisThread, name, start);
+  });
+  module.def("pending_graph", pending_graph, py::arg("tensors"), py::arg("format"),
+             py::arg("source_lines") = true, WithoutGil());
+  module.def("state_of", state_of, WithoutGil());
+  module.def("device_description", device_description);
+}
+
+}  // namespace torch_pjrt::python
