@@ -13,6 +13,7 @@
 #include "device/transfer.h"
 #include "graph/capture.h"
 #include "graph/metrics.h"
+#include "graph/runtime.h"
 
 namespace torch_pjrt::device {
 namespace {
@@ -99,8 +100,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   graph::Capture::refuse("run an op on the CPU");
-  run_on_cpu(op, stack);
   const std::string& name = op.operator_name().name;
+  const graph::FallbackScope scope(name);
+  run_on_cpu(op, stack);
   ++graph::counter(name);
   if (is_first_fallback(name)) {
     TORCH_WARN(op.operator_name(), " has no xla lowering for these arguments, so it runs on the ",
