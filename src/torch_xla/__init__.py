@@ -1,50 +1,35 @@
 """The import names of PyTorch/XLA 2.9, over torch_pjrt."""
 
-from collections.abc import Callable, Sequence
-
-import torch
-
-import torch_pjrt
-from torch_pjrt import device_module
-from torch_xla import _XLAC, _closures, runtime
+from torch_xla import _XLAC, amp, backends, core, debug, distributed, experimental, runtime, utils
+from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
+from torch_xla._launching import launch
+from torch_xla._steps import compile, step, sync
+from torch_xla.stablehlo import save_as_stablehlo, save_torch_model_as_stablehlo
 
 # Libraries choose their code paths by this, so it is the version of the interface.
 __version__ = "2.9.0"
-__all__ = ["_XLAC", "device", "device_count", "devices", "launch", "manual_seed", "runtime", "sync"]
+__all__ = [
+    "_XLAC",
+    "amp",
+    "backends",
+    "compile",
+    "core",
+    "debug",
+    "device",
+    "device_count",
+    "devices",
+    "distributed",
+    "experimental",
+    "launch",
+    "manual_seed",
+    "real_devices",
+    "runtime",
+    "save_as_stablehlo",
+    "save_torch_model_as_stablehlo",
+    "step",
+    "sync",
+    "utils",
+]
 
-
-def device(index: int | None = None) -> torch.device:
-    device_module.set_device(index)
-    return torch.device("xla", 0)
-
-
-def devices() -> list[torch.device]:
-    return [device()]
-
-
-def device_count() -> int:
-    return device_module.device_count()
-
-
-def manual_seed(seed: int, device: device_module.Device = None) -> None:
-    device_module.set_device(device)
-    device_module.manual_seed(seed)
-
-
-def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    """Launches all that has been recorded, then runs the step closures."""
-    torch_pjrt.sync(wait)
-    _closures.run_queued()
-
-
-def launch(
-    fn: Callable[..., object],
-    args: Sequence[object] = (),
-    start_method: str = "spawn",
-    debug_single_process: bool = False,
-) -> None:
-    """Calls `fn(index, *args)` on each rank: CPU_NUM_DEVICES of them, or those of torchrun."""
-    if debug_single_process:
-        fn(runtime.local_ordinal(), *args)
-    else:
-        torch_pjrt.launch(_closures.run_rank, (fn, *args), start_method=start_method)
+# Last, since a plugin's package imports this one.
+experimental.plugins.use_dynamic_plugins()

@@ -1,6 +1,8 @@
 """Functions that wait for the next sync, so that reading a tensor does not split a step."""
 
+import atexit
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,8 +37,16 @@ def run_queued() -> None:
             closure()
 
 
-def run_rank(index: int, function: Callable[..., object], *args: object) -> None:
-    """A rank's whole work, including what it has left running in the background."""
-    function(index, *args)
+def finish() -> None:
+    """Waits for those that are running in the background, and raises their errors."""
     while _in_background:
         _in_background.popleft().result()
+
+
+def _forget_the_parents() -> None:
+    _background.cache_clear()
+    _in_background.clear()
+
+
+atexit.register(finish)
+os.register_at_fork(after_in_child=_forget_the_parents)

@@ -2,29 +2,95 @@
 
 import copy
 import dataclasses
+import types
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
+
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.Tensor)
 
 
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
-    """A copy of `data`, with containers of the same types, and each tensor changed."""
-    if isinstance(data, torch.Tensor):
-        return change(data)
-    if isinstance(data, torch.nn.utils.rnn.PackedSequence):  # Its sizes stay on the CPU.
-        return type(data)(change(data[0]), data[1], *map_tensors(change, tuple(data[2:])))
-    if isinstance(data, list | tuple):
-        items = [map_tensors(change, item) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
-    if isinstance(data, MutableMapping):
-        mapping = copy.copy(data)
-        for key, value in data.items():
-            mapping[key] = map_tensors(change, value)
-        return mapping
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        record = copy.copy(data)
-        for field in dataclasses.fields(data):
-            object.__setattr__(record, field.name, map_tensors(change, getattr(data, field.name)))
-        return record
-    return data
+class DataWrapper:
+    """A base for containers that say for themselves which of their tensors may be moved."""
+
+    def get_tensors(self) -> list[torch.Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} must define get_tensors")
+
+    def from_tensors(self, tensors: list[torch.Tensor]) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define from_tensors")
+
+
+def rewrite(data: Any, select: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """`data` with each selected item changed, once however often it occurs.
+
+    The containers and objects around such an item are copied, and keep their types.
+    """
+    done: dict[int, tuple[Any, Any]] = {}  # It holds the originals, so that no id is used again.
+
+    def visit(item: Any) -> Any:
+        if id(item) not in done:
+            done[id(item)] = item, item  # Ends a cycle.
+            done[id(item)] = item, change(item) if select(item) else _rebuilt(item, visit)
+        return done[id(item)][1]
+
+    try:
+        return visit(data)
+    finally:
+        done.clear()  # `visit` refers to itself, and would hold the tensors until a collection.
+
+
+def _rebuilt(item: Any, visit: Callable[[Any], Any]) -> Any:
+    if isinstance(item, DataWrapper):
+        return item.from_tensors([visit(tensor) for tensor in item.get_tensors()])
+    if isinstance(item, PackedSequence):  # Its sizes stay on the CPU.
+        return type(item)(visit(item[0]), item[1], visit(item[2]), visit(item[3]))
+    if isinstance(item, list | tuple | set | frozenset):
+        parts = [visit(part) for part in item]
+        if all(new is old for new, old in zip(parts, item, strict=True)):
+            return item
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    if isinstance(item, MutableMapping):
+        return _with_entries(item, dict(item.items()), visit, type(item).__setitem__)
+    if isinstance(item, _OPAQUE):
+        return item
+    fields = dict(getattr(item, "__dict__", {}))
+    if dataclasses.is_dataclass(item):
+        fields |= {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return _with_entries(item, fields, visit, object.__setattr__)
+
+
+def _with_entries(
+    item: Any, entries: dict[Any, Any], visit: Callable[[Any], Any], store: Callable[..., None]
+) -> Any:
+    changed = {key: new for key, old in entries.items() if (new := visit(old)) is not old}
+    result = copy.copy(item) if changed else item
+    for key, new in changed.items():
+        store(result, key, new)
+    return result
+
+
+def to_device(data: Any, device: torch.device | str) -> Any:
+    return rewrite(data, torch.is_tensor, lambda tensor: tensor.to(device))
+
+
+def is_on_xla(item: object) -> bool:
+    return isinstance(item, torch.Tensor) and item.device.type == "xla"
+
+
+def to_cpu(data: Any) -> Any:
+    """Tensors that are the same view of one storage, as tied weights are, share a copy."""
+    copies: dict[object, torch.Tensor] = {}
+
+    def download(tensor: torch.Tensor) -> torch.Tensor:
+        # A subclass that wraps other tensors has no address.
+        place = tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
+        view = *place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        if view not in copies:
+            copies[view] = tensor.detach().cpu()
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(copies[view], tensor.requires_grad)
+        return copies[view].detach().requires_grad_(tensor.requires_grad)
+
+    return rewrite(data, is_on_xla, download)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_pjrt import distributed, ranks
+from torch_xla import _replication
 
 __all__ = [
     "REDUCE_AND",
@@ -58,13 +59,14 @@ class _Group(NamedTuple):
 
 def _find_group(groups: Groups) -> tuple[str, tuple[int, ...], int]:
     rank, world = ranks.rank(), range(ranks.world_size())
-    listed = [member for group in groups or [world] for member in group]
+    groups = groups or [_replication.replicas()]
+    listed = [member for group in groups for member in group]
     if rank not in listed or len(set(listed)) != len(listed) or not set(listed) <= set(world):
         raise ValueError(
             f"expected groups of distinct ranks below {len(world)}, one of them with rank {rank}, "
             f"got {groups}"
         )
-    members = next(tuple(group) for group in groups or [world] if rank in group)
+    members = next(tuple(group) for group in groups if rank in group)
     return distributed.group_of(members).group_name, members, rank
 
 

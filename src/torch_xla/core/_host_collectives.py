@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-import torch_xla
 from torch_pjrt import distributed, ranks
-from torch_xla import _nested
+from torch_xla import _nested, _replication, _steps
 
 __all__ = ["do_on_ordinals", "mesh_reduce", "rendezvous", "xla_rendezvous"]
 
@@ -17,18 +16,18 @@ def xla_rendezvous(
     payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
 ) -> list[bytes]:
     """A barrier that returns every rank's payload."""
-    world = range(ranks.world_size())
+    world = _replication.replicas()
     if ordinals and sorted(ordinals) != list(world):
         raise ValueError(f"rendezvous: expected all {len(world)} ranks, got {ordinals}")
     if not isinstance(payload, bytes):
         raise TypeError(f"rendezvous: expected bytes, got {type(payload).__name__}")
-    torch_xla.sync()
+    _steps.end_step("the ranks met at a rendezvous")
     group = distributed.group_of(world)
     sizes = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in world]
     group.allgather([sizes], [torch.tensor([len(payload)], device="cpu")]).wait()
     parts = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
-    parts[ranks.rank()].numpy()[:] = memoryview(payload)
-    group.allgather([parts], [parts[ranks.rank()]]).wait()
+    parts[group.rank()].numpy()[:] = memoryview(payload)
+    group.allgather([parts], [parts[group.rank()]]).wait()
     return [part.numpy().tobytes() for part in parts]
 
 
@@ -37,7 +36,7 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> 
 
 
 def _on_cpu(data: Any) -> Any:
-    return _nested.map_tensors(lambda tensor: tensor.detach().cpu(), data)
+    return _nested.rewrite(data, torch.is_tensor, lambda tensor: tensor.detach().cpu())
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
@@ -53,7 +52,7 @@ def do_on_ordinals(
     target: Callable[..., Any], data: Sequence[Any] = (), ordinals: Sequence[int] = (0,)
 ) -> Any:
     """Calls `target` on CPU copies of `data` on those ranks, while the others wait."""
-    torch_xla.sync()
+    _steps.end_step("do_on_ordinals() was called")
     result = target(*_on_cpu(data)) if ranks.rank() in ordinals else None
     rendezvous("do_on_ordinals")
     return result

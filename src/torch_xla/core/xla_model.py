@@ -5,22 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
 import torch
+from torch.types import FileLike
 
 import torch_pjrt
-import torch_xla
-from torch_xla import _closures, runtime
+from torch_pjrt import _C, device_module
+from torch_xla import _XLAC, _closures, _nested, _steps, _unbuilt, runtime
 from torch_xla.core._channels import *  # noqa: F403
 from torch_xla.core._collectives import *  # noqa: F403
 from torch_xla.core._collectives import Groups, _average_, collective_broadcast
+from torch_xla.core._devices import *  # noqa: F403
 from torch_xla.core._host_collectives import *  # noqa: F403
-
-
-def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    return torch_xla.device(n)
+from torch_xla.core._rates import *  # noqa: F403
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
-    torch_xla.sync(wait, reset_scope)
+    _steps.sync(wait, reset_scope)
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
@@ -34,8 +33,32 @@ def add_step_closure(
     _closures.add(closure, args, run_async)
 
 
-def is_xla_tensor(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "xla"
+def unlazy(tensors: Sequence[torch.Tensor]) -> None:
+    """Computes the tensors, with all else that is recorded, and waits for them."""
+    _XLAC._xla_sync_multi(tensors, devices=[], wait=True)
+
+
+def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
+    """Keeps the compiler from moving work on the tensors across this point."""
+    _C.fence(list(tensors))
+
+
+def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
+    """The pending ops that the tensors need, or all of them, without the tuned CPU kernels."""
+    return _C.pending_graph(tensors, "stablehlo")
+
+
+def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
+    """The text, encoded: MLIR's parser takes either, and there is no MLIR here to convert it."""
+    return get_stablehlo(tensors).encode()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    return runtime.world_size()
+
+
+def get_ordinal(defval: int = 0) -> int:
+    return runtime.global_ordinal()
 
 
 def get_local_ordinal() -> int:
@@ -51,6 +74,32 @@ def master_print(
 ) -> None:
     if is_master_ordinal(local):
         print(*args, file=fd or sys.stdout, flush=flush)
+
+
+def send_cpu_data_to_device(
+    datas: Any, device: torch.device | str, input_sharding: object = None
+) -> Any:
+    """A copy with its tensors on the device. A bare tensor comes back in a list."""
+    if input_sharding is not None:
+        raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
+    device_module.set_device(device)
+    return _nested.to_device([datas] if torch.is_tensor(datas) else datas, device)
+
+
+def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+    """Launches the work either way, since a rank that converts may need this one's collectives."""
+    _C.sync(False, "tensors were copied to the CPU")
+    return _nested.to_cpu(data) if convert else data
+
+
+def save(
+    data: Any, file_or_path: FileLike, master_only: bool = True, global_master: bool = False
+) -> None:
+    """Every rank calls it. Each host's first rank writes CPU copies, or only the job's first."""
+    writes = not master_only or is_master_ordinal(local=not global_master)
+    on_cpu = _maybe_convert_to_cpu(data, convert=writes)
+    if writes:
+        torch.save(on_cpu, file_or_path)
 
 
 def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -76,10 +125,10 @@ def optimizer_step(
     reduce_gradients(optimizer, groups, pin_layout)
     loss = optimizer.step(**(optimizer_args or {}))
     if barrier:
-        torch_xla.sync()
+        _steps.sync()
     return loss
 
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
     collective_broadcast([*model.parameters(), *model.buffers()])
-    torch_xla.sync()
+    _steps.sync()

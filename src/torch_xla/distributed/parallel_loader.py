@@ -1,20 +1,92 @@
-from collections.abc import Iterable, Iterator
+"""Loaders that upload batches in the background, and sync between them so the loop need not."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-import torch_xla
-from torch_xla import _nested
+from torch_pjrt import device_module
+from torch_xla import _nested, _steps, _unbuilt
+from torch_xla.distributed._prefetch import Prefetcher
+
+
+class ParallelLoader:
+    """One pass over `cpu_loader`, up to `device_prefetch_size` batches ahead.
+
+    One thread loads and uploads, which keeps the order, so the other two sizes have no effect.
+    """
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[torch.device | str],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: object = None,
+    ) -> None:
+        if len(devices) != 1:
+            raise ValueError(f"each process drives one device, but got {list(devices)}")
+        device_module.set_device(devices[0])
+        if input_sharding is not None:
+            raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
+        if min(batches_per_execution, device_prefetch_size) < 1:
+            raise ValueError(
+                "batches_per_execution and device_prefetch_size must be at least 1, "
+                f"got {batches_per_execution} and {device_prefetch_size}"
+            )
+        self._cpu_loader, self._device = cpu_loader, torch.device(devices[0])
+        self._batches_per_execution = batches_per_execution
+        upload = functools.partial(_nested.to_device, device=self._device)
+        self._batches = Prefetcher(map(upload, cpu_loader), device_prefetch_size)
+        weakref.finalize(self, self._batches.close)  # For a loop that breaks off.
+
+    def per_device_loader(self, device: torch.device | str) -> "PerDeviceLoader":
+        device_module.set_device(device)
+        if torch.device(device).type != self._device.type:
+            raise ValueError(f"expected the loader's device, {self._device}, got {device}")
+        return PerDeviceLoader(self)
+
+    def per_device_samples(self) -> int:
+        return len(self._cpu_loader)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class PerDeviceLoader:
+    def __init__(self, loader: ParallelLoader) -> None:
+        self._loader, self._given = loader, 0
+
+    def __len__(self) -> int:
+        return self._loader.per_device_samples()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        is_due = self._given % self._loader._batches_per_execution == 0
+        if is_due:
+            _steps.end_batch()
+        self._given += 1
+        try:
+            return next(self._loader._batches)
+        except StopIteration:
+            if not is_due:
+                _steps.end_batch()
+            raise
+
+    next = __next__
 
 
 class MpDeviceLoader:
-    """Moves each batch to the device, and syncs between batches, so the loop need not."""
+    """A ParallelLoader for each pass. Libraries subclass it, and use its attributes."""
 
     def __init__(self, loader: Iterable[Any], device: torch.device | str, **kwargs: Any) -> None:
-        if kwargs.get("batches_per_execution", 1) < 1:
-            raise ValueError(
-                f"batches_per_execution must be at least 1, got {kwargs['batches_per_execution']}"
-            )
         self._loader = loader
         self._device = device
         self._parallel_loader_kwargs = kwargs
@@ -23,9 +95,5 @@ class MpDeviceLoader:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        batches_per_execution = self._parallel_loader_kwargs.get("batches_per_execution", 1)
-        for index, batch in enumerate(self._loader):
-            if index % batches_per_execution == 0:
-                torch_xla.sync()
-            yield _nested.map_tensors(lambda tensor: tensor.to(self._device), batch)
-        torch_xla.sync()
+        loader = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
+        return loader.per_device_loader(self._device)

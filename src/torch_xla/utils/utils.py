@@ -1,0 +1,123 @@
+"""PyTorch/XLA's `xu`."""
+
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_pjrt import launcher, settings
+from torch_xla import _nested
+from torch_xla._nested import DataWrapper as DataWrapper
+
+
+class SampleGenerator:
+    """Fake data: the same batch, `sample_count` times on each pass."""
+
+    def __init__(self, data: Any, sample_count: int) -> None:
+        self._data, self._sample_count = data, sample_count
+        self._own_pass = iter(self)
+
+    def __len__(self) -> int:
+        return self._sample_count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(self._data, self._sample_count)
+
+    def __next__(self) -> Any:
+        return next(self._own_pass)
+
+    next = __next__
+
+
+def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:
+    if type is bool:
+        return defval if settings.text(name) is None else check_env_flag(name)
+    if name not in os.environ:
+        return defval
+    try:
+        return type(os.environ[name])
+    except ValueError as error:
+        raise ValueError(f"{name} must be a valid {type.__name__}: {error}") from None
+
+
+def check_env_flag(name: str, default: str = "") -> bool:
+    """True for a positive integer, and for the usual spellings of true."""
+    value = settings.text(name) or default
+    if value.lstrip("+-").isdecimal():
+        return int(value) > 0
+    return settings.flag(name, default=value.lower() in settings.TRUE)
+
+
+def get_free_tcp_ports(n: int = 1) -> list[int]:
+    return launcher.free_ports(n)
+
+
+def for_each_instance(
+    value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], object]
+) -> None:
+    """Calls `fn` once on each item, however deep, that `select_fn` chooses."""
+
+    def visit(item: Any) -> Any:
+        fn(item)
+        return item
+
+    _nested.rewrite(value, select_fn, visit)
+
+
+def for_each_instance_rewrite(
+    value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], Any]
+) -> Any:
+    """A copy of `value` with `fn`'s result in place of each item that `select_fn` chooses."""
+    return _nested.rewrite(value, select_fn, fn)
+
+
+def as_list(t: Any) -> Any:
+    return t if isinstance(t, list | tuple) else [t]
+
+
+def eprint(*args: object, **kwargs: Any) -> None:
+    print(*args, file=sys.stderr, **kwargs)
+
+
+class LazyProperty:
+    """`value` is what `gen_fn` returned when it was first asked for."""
+
+    def __init__(self, gen_fn: Callable[[], Any]) -> None:
+        self._make: Callable[[], Any] | None = gen_fn
+
+    @property
+    def value(self) -> Any:
+        if self._make is not None:
+            self._value, self._make = self._make(), None
+        return self._value
+
+
+class TmpFolder:
+    """A new folder at `name`, which goes when this object does."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
+
+
+class TimedScope:
+    """Prints how long its block took, divided by `count`."""
+
+    def __init__(
+        self, msg: str = "", count: int = 1, printfn: Callable[[str], object] | None = None
+    ) -> None:
+        self._message, self._count, self._print = msg, count, printfn or eprint
+
+    def __enter__(self) -> "TimedScope":
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            milliseconds = 1000 * (time.perf_counter() - self._start) / self._count
+            self._print(f"{self._message}{milliseconds:.3f}ms")
