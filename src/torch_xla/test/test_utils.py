@@ -18,7 +18,8 @@ def now(format: str = "%H:%M:%S") -> str:
 def _print_update(title: str, device: object, **fields: object) -> None:
     given = (f"{name}={value}" for name, value in fields.items() if value is not None)
     where = f"Device={device}/{runtime.global_ordinal()}"
-    print(" ".join(["|", title, where, *given, f"Time={now()}"]), flush=True)
+    line = " ".join(["|", title, where, *given, f"Time={now()}\n"])
+    print(line, end="", flush=True)  # In one write, as several ranks print.
 
 
 def print_training_update(
