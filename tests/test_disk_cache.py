@@ -6,12 +6,13 @@ import time
 
 import pytest
 import torch
-from support import compilations, counter, same
+from support import address, compilations, counter, same
 from support.fresh import in_fresh_process, run_fresh
 from support.ranks import run_ranks
 
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch_pjrt import metrics
 
 
 def work(sizes=(3, 4), folder=None):
@@ -37,6 +38,21 @@ def test_a_warm_cache_compiles_nothing_and_ranks_can_share_it(tmp_path):
     run_ranks(2, work, backend=None, folder=tmp_path / "new")
     assert run_ranks(2, work, backend=None, folder=tmp_path / "new") == [(0, 2, 0)] * 2
     assert entries(tmp_path / "new") == sorted((tmp_path / "new").iterdir())
+
+
+def convolve():
+    x = torch.randn(8, 16, 32, 32)
+    weight, there = torch.randn(16, 16, 3, 3) / 12, x.to("xla")
+    before = address(there)
+    there.add_(torch.conv2d(there.tanh(), weight.to("xla"), padding=1).flip(0))
+    same(there, x + torch.conv2d(x.tanh(), weight, padding=1).flip(0), atol=1e-4, rtol=1e-4)
+    return compilations(), address(there) == before, metrics.metrics()["ScratchBytes"].total
+
+
+def test_a_loaded_program_calls_kernels_donates_and_knows_its_scratch(tmp_path):
+    cold, warm = (run_fresh(convolve, {"XLA_PERSISTENT_CACHE_PATH": tmp_path}) for _ in range(2))
+    assert (cold[:2], warm[:2]) == ((1, True), (0, True))
+    assert warm[2] == cold[2] > 0
 
 
 def test_damaged_and_foreign_entries_are_compiled_again(tmp_path):

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <fstream>
 #include <iomanip>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -59,6 +60,12 @@ Finding why_not_donated(const Cut::Input& input, const Cut::Output& output,
   return finding;
 }
 
+// A copy that is made and written on one line is how some out-of-place ops are built.
+bool is_out_of_place(const Cut::Input& input, const graph::Node& writer) {
+  return input.holders == 1 && input.sharings.size() == 1 && !input.sharings[0].is_copy &&
+         input.sharings[0].site == writer.site;
+}
+
 // `cut` is as it was taken, and so still knows all that was overwritten.
 std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
   std::map<graph::Ref, const Cut::Output*, std::greater<>> successors;
@@ -73,9 +80,9 @@ std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
   }
   std::vector<Finding> findings;
   for (const auto& [ref, output] : successors) {
-    if (donated.contains(ref)) continue;
-    findings.push_back(
-        why_not_donated(cut.inputs[~ref], *output, producer_of(cut.graph, output->ref)));
+    const graph::Node& writer = producer_of(cut.graph, output->ref);
+    if (donated.contains(ref) || is_out_of_place(cut.inputs[~ref], writer)) continue;
+    findings.push_back(why_not_donated(cut.inputs[~ref], *output, writer));
   }
   return findings;
 }

@@ -109,15 +109,13 @@ void count_call(transport::Kind kind) {
                                         "Broadcast", "AllGather",     "Gather",
                                         "Scatter",   "ReduceScatter", "AllToAll"};
   ++graph::counter(std::string("xla::") + kNames.at(static_cast<size_t>(kind)));
+  if (graph::Capture::current() == nullptr) return;
   // In a compiled graph PyTorch/XLA counts them as the functional ops.
-  static const std::map<transport::Kind, std::string> kFunctionalNames = {
-      {transport::Kind::kAllReduce, "xla::all_reduce"},
-      {transport::Kind::kAllGather, "xla::all_gather_into_tensor"},
-      {transport::Kind::kReduceScatter, "xla::reduce_scatter_tensor"},
-      {transport::Kind::kAllToAll, "xla::all_to_all_single"}};
-  if (graph::Capture::current() != nullptr && kFunctionalNames.contains(kind)) {
-    ++graph::counter(kFunctionalNames.at(kind));
-  }
+  using transport::Kind;
+  if (kind == Kind::kAllReduce) ++graph::counter("xla::all_reduce");
+  if (kind == Kind::kAllGather) ++graph::counter("xla::all_gather_into_tensor");
+  if (kind == Kind::kReduceScatter) ++graph::counter("xla::reduce_scatter_tensor");
+  if (kind == Kind::kAllToAll) ++graph::counter("xla::all_to_all_single");
 }
 
 void abort_all_groups(const std::string& reason) {

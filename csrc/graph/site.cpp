@@ -26,7 +26,7 @@ const Site* SiteTracking::find() { return finder != nullptr ? finder.load()() : 
 
 std::string at(const Site* site) {
   if (site == nullptr) return "";
-  const std::string place = cat(" at ", site->file, ':', site->line);
+  std::string place = cat(" at ", site->file, ':', site->line);
   if (site->caller == nullptr) return place;
   return cat(place, " (called from ", site->caller->file, ':', site->caller->line, ')');
 }

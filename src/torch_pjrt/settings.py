@@ -1,4 +1,4 @@
-"""Every environment variable that is read. A bad value is an error that names the variable."""
+"""Reads the environment variables. A bad value is an error that names the variable."""
 
 import functools
 import os

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from torch_pjrt import _C
+
 _MOST_IN_BACKGROUND = 100
 
 _queued: deque[tuple[Callable[[], object], bool]] = deque()
@@ -43,10 +45,19 @@ def finish() -> None:
         _in_background.popleft().result()
 
 
+@atexit.register
+def _finish_at_exit() -> None:
+    """A closure that failed after the last sync must not pass for success."""
+    try:
+        finish()
+    except Exception:
+        _C.fail_at_exit()
+        raise
+
+
 def _forget_the_parents() -> None:
     _background.cache_clear()
     _in_background.clear()
 
 
-atexit.register(finish)
 os.register_at_fork(after_in_child=_forget_the_parents)

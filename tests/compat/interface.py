@@ -195,7 +195,7 @@ torch_xla.utils.utils
     eprint(*args, **kwargs)
     LazyProperty(gen_fn)
     TmpFolder()
-    TimedScope(msg='', count=1, printfn=None)
+    TimedScope(msg='', printfn=None)
     DataWrapper()
 torch_xla.utils.checkpoint
     checkpoint(function, *args, use_reentrant=True, **kwargs)

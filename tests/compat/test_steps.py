@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import compilations, counter, executions, same, samples, settle
+from support import compilations, counter, executions, run_python, same, samples, settle
 
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -102,6 +102,16 @@ def test_training_in_eager_mode_follows_the_cpu():
     with experimental.eager_mode_context(True):
         same(train("xla"), train("cpu"))
     assert executions() == 0
+
+
+def test_a_closure_that_fails_in_the_background_fails_the_run():
+    code = """
+        import torch_xla.core.xla_model as xm
+        xm.add_step_closure(lambda: 1 / 0, run_async=True)
+        xm.mark_step()
+    """
+    done = run_python(code, check=False)
+    assert (done.returncode, "ZeroDivisionError" in done.stderr) == (1, True)
 
 
 def test_unlazy_and_sync_multi_launch_only_when_their_tensors_need_it():

@@ -167,6 +167,8 @@ def test_the_small_helpers(capsys):
     assert not path.exists()
     with xu.TimedScope("took "):
         xu.eprint("working")
+    with xu.TimedScope("failed ") as scope:
+        scope.set_error("reason")
     assert re.fullmatch(r"working\ntook \d+\.\d{3}ms\n", capsys.readouterr().err)
 
 

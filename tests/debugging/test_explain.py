@@ -164,6 +164,18 @@ def test_only_the_copies_that_still_hold_the_buffer_are_named():
     assert earlier.tolist() == [1] * 5
 
 
+def test_writing_a_copy_names_its_source_but_an_out_of_place_op_is_no_finding():
+    x = ones(7)
+
+    def work():
+        copy = x.clone()
+        copy.add_(1).cpu()
+
+    ((message, code),) = findings("not donated", work)
+    assert ("the tensor that was copied" in message, code) == (True, "copy = x.clone()")
+    assert findings("not donated", lambda: xm.all_reduce("sum", x).cpu()) == []
+
+
 def test_a_change_of_dtype_prevents_donation():
     def work():
         ones(6).view(torch.int32).add_(1).cpu()

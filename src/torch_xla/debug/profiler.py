@@ -147,7 +147,7 @@ def _connect(host: str, port: int, timeout_s: float, interval_s: float) -> socke
 
 @functools.wraps(trace, assigned=())
 def trace_detached(*args: Any, **kwargs: Any) -> threading.Thread:
-    """`trace` on a thread of its own, which does not keep the process from ending."""
-    thread = threading.Thread(target=trace, args=args, kwargs=kwargs, daemon=True)
+    """`trace` on a thread of its own, which the process waits for at its end."""
+    thread = threading.Thread(target=trace, args=args, kwargs=kwargs)
     thread.start()
     return thread

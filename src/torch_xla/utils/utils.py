@@ -106,18 +106,19 @@ class TmpFolder:
 
 
 class TimedScope:
-    """Prints how long its block took, divided by `count`."""
+    """Prints how long its block took, unless `set_error` was called in it."""
 
-    def __init__(
-        self, msg: str = "", count: int = 1, printfn: Callable[[str], object] | None = None
-    ) -> None:
-        self._message, self._count, self._print = msg, count, printfn or eprint
+    def __init__(self, msg: str = "", printfn: Callable[[str], object] | None = None) -> None:
+        self._label, self._report = msg, printfn or eprint
+        self._failed = False
 
     def __enter__(self) -> "TimedScope":
-        self._start = time.perf_counter()
+        self._entered_at = time.perf_counter()
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is None:
-            milliseconds = 1000 * (time.perf_counter() - self._start) / self._count
-            self._print(f"{self._message}{milliseconds:.3f}ms")
+    def __exit__(self, *_: object) -> None:
+        if not self._failed:
+            self._report(f"{self._label}{(time.perf_counter() - self._entered_at) * 1e3:.3f}ms")
+
+    def set_error(self, error: object) -> None:
+        self._failed = error is not None
