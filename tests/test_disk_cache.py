@@ -100,7 +100,7 @@ def test_the_oldest_entries_and_abandoned_writes_go_and_other_files_stay(tmp_pat
 def test_the_cache_may_be_set_until_the_first_compilation(tmp_path):
     torch.ones(1).to("xla")
     assert work([3], tmp_path / "cache") == (1, 0, 1)
-    assert len(entries(tmp_path / "cache")) == 1
+    assert len(entries(tmp_path / "cache")) == xr.get_num_cached_compilation_graph() == 1
     with pytest.raises(AssertionError, match="before the first program"):
         xr.initialize_cache(tmp_path)
     shutil.rmtree(tmp_path / "cache")

@@ -54,11 +54,12 @@ void History::add(int64_t number, Outline outline) {
   entries_.emplace(number, Entry{std::move(outline), family, ++runs_});
 }
 
-void History::note_reuse(int64_t number) {
+bool History::note_reuse(int64_t number) {
   const auto found = entries_.find(number);
-  if (found == entries_.end()) return;
+  if (found == entries_.end()) return false;
   found->second.last_run = ++runs_;
   compilations_in_a_row_.erase(found->second.family);
+  return true;
 }
 
 }  // namespace torch_pjrt::debug

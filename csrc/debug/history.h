@@ -22,7 +22,8 @@ class History {
   // returns how many of its relatives have been compiled since one of them was last reused.
   int64_t count_compilation(const Outline& outline);
   void add(int64_t number, Outline outline);
-  void note_reuse(int64_t number);
+  // False if the program has been forgotten.
+  bool note_reuse(int64_t number);
 
  private:
   struct Entry {

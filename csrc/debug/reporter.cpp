@@ -119,7 +119,9 @@ void Reporter::on_program(const Cut& cut, const Program* program, const graph::C
   const bool is_reused = program != nullptr && program->number() <= newest_program_;
   std::optional<Finding> compilation;
   if (is_reused) {
-    history_.note_reuse(program->number());
+    if (!history_.note_reuse(program->number())) {
+      history_.add(program->number(), Outline(cut, program->plan()));
+    }
   } else if (program != nullptr) {
     compilation = note_new_program(cut, *program);
   }

@@ -1,5 +1,6 @@
 """Devices, generators and plugins, under PyTorch/XLA's names."""
 
+import gc
 import os
 import sys
 
@@ -93,6 +94,7 @@ def test_fork_rng_restores_the_stream(enabled):
 
 
 def test_memory_info_follows_a_tensor():
+    gc.collect()
     before = xm.get_memory_info()
     kept = torch.zeros(1 << 20).to("xla")
     after = xm.get_memory_info(kept.device)

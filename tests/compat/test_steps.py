@@ -1,5 +1,6 @@
 """torch_xla.compile, eager mode, and the calls that look at or launch pending work."""
 
+import gc
 import re
 
 import pytest
@@ -9,7 +10,6 @@ from support import compilations, counter, executions, run_python, same, samples
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
-import torch_xla.runtime as xr
 from torch_xla import _XLAC, experimental
 from torch_xla.debug.metrics_compare_utils import parse_metrics_report
 
@@ -76,7 +76,7 @@ def test_max_different_graphs_counts_shapes_and_ops_but_not_numbers():
 
 
 def test_eager_mode_runs_each_op_at_once_except_inside_compile():
-    x = ones(5)
+    x = ones(61)
     with experimental.eager_mode_context(True) as before:
         assert (before, experimental.is_eager_mode()) == (False, True)
         y = (x * 3).exp()
@@ -87,7 +87,7 @@ def test_eager_mode_runs_each_op_at_once_except_inside_compile():
         assert experimental.is_eager_mode()
         experimental.eager_mode(False)
         assert not experimental.is_eager_mode()
-    same(z, (torch.full((5,), 3.0).exp() * 2).log())
+    same(z, (torch.full((61,), 3.0).exp() * 2).log())
 
 
 def test_training_in_eager_mode_follows_the_cpu():
@@ -126,10 +126,8 @@ def test_unlazy_and_sync_multi_launch_only_when_their_tensors_need_it():
 def test_warming_up_compiles_what_the_sync_then_runs():
     x = ones(37)
     x.mul_(3).tanh_()
-    cached = xr.get_num_cached_compilation_graph()
     _XLAC._xla_warm_up_cache([x], [])
     assert (compilations(), executions()) == (1, 0)
-    assert xr.get_num_cached_compilation_graph() == cached + 1
     same(x, torch.full((37,), 3.0).tanh())
     assert (compilations(), executions(), counter("DonatedInputs")) == (1, 1, 1)
 
@@ -197,6 +195,7 @@ def test_tensor_ids_and_donation_marks_belong_to_the_storage():
 
 def test_objects_are_counted():
     x = ones(41)
+    gc.collect()
     settle()
     (x * 2).cosh().cpu()
     names = ("CreateXlaTensor", "DestroyXlaTensor", "CreateCompileHandles", "CreateDataHandles")

@@ -129,6 +129,15 @@ def test_of_equally_near_programs_the_latest_is_compared():
     assert "went from [31] to [32]" in findings("compilation", work)[-1][0]
 
 
+@pytest.mark.filterwarnings("ignore:.*recompiling")
+def test_a_program_that_runs_again_after_many_others_is_compared():
+    ones(67).atan().cpu()
+    for size in range(1, 130):
+        ones(size, dtype=torch.int16).neg().cpu()
+    ones(67).atan().cpu()
+    assert "from [67] to [68]" in findings("compilation", lambda: ones(68).atan().cpu())[0][0]
+
+
 def test_a_kept_clone_of_a_gradient_is_named():
     model, kept = nn.Linear(3, 2).to("xla"), []
 

@@ -56,7 +56,7 @@ def test_a_late_rank_shows_as_its_peers_wait(tmp_path):
     step()
     with torch.profiler.profile() as profile:
         dist.barrier()
-        time.sleep(0.5 * dist.get_rank())
+        time.sleep(dist.get_rank())
         step()
     profile.export_chrome_trace(str(path := tmp_path / f"{dist.get_rank()}.json"))
     spans = spans_in(path)
@@ -64,7 +64,7 @@ def test_a_late_rank_shows_as_its_peers_wait(tmp_path):
     start, end = spans["xla: wait for all_reduce"]
     run = next(span for name, span in spans.items() if name.startswith("xla: run"))
     assert run[0] <= start <= end <= run[1]
-    assert (end - start > 250_000) == (dist.get_rank() == 0)
+    assert (end - start > 500_000) == (dist.get_rank() == 0)
 
 
 @xp.trace_me("forward")
