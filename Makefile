@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 PACKAGED := $(filter csrc/%,$(NATIVE)) $(shell find src -name '*.py' -o -name '*.pyi')
 
-.PHONY: install demo test test-full operators lint format clean
+.PHONY: install demo test test-full operators bench lint format clean
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ test-full: install
 
 operators: install
 	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
+
+bench: install
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)

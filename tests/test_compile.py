@@ -307,3 +307,18 @@ def test_outputs_that_are_views_carry_gradients():
         return weight.grad
 
     same(program("xla", compiled(function)), program("cpu", function))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_network_of_channels_last_images_and_many_norms(training):
+    norms = [torch.nn.BatchNorm2d(4) for _ in range(6)]
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3), *norms, torch.nn.Flatten()).train(
+        training
+    )
+    images, outcomes = torch.randn(2, 6, 6, 4), []
+    for device in ("cpu", "xla"):
+        moved, x = copy.deepcopy(model).to(device), images.to(device, copy=True).requires_grad_()
+        run = torch.compile(moved, backend="openxla") if device == "xla" else moved
+        run(x.permute(0, 3, 1, 2)).sin().sum().backward()
+        outcomes.append([x.grad, *(p.grad for p in moved.parameters())])
+    same(*outcomes, rtol=1e-3, atol=1e-3)

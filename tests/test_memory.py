@@ -56,6 +56,31 @@ def test_a_program_that_does_not_fit_loses_only_what_needs_the_memory():
     )
 
 
+def test_a_step_that_does_not_fit_leaves_the_model_as_it_was():
+    run_python(
+        """
+        import pytest, torch
+        from torch import nn
+        model = nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)).to("xla")
+        optimizer = torch.optim.Adam(model.parameters())
+        def step(size):
+            optimizer.zero_grad()
+            loss = model(torch.randn(size, 8).to("xla")).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+        step(4)
+        before = model[0].weight.cpu()
+        with pytest.raises(torch.OutOfMemoryError):
+            step(16000)
+        assert torch.equal(model[0].weight.cpu(), before)
+        assert step(4) > 0
+        assert not torch.equal(model[0].weight.cpu(), before)
+        """,
+        TORCH_PJRT_MEMORY_LIMIT=str(64 * MIB),
+    )
+
+
 @pytest.mark.parametrize(
     ("reentrant", "backend"), [(False, None), (True, None), (False, "openxla")]
 )

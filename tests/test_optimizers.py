@@ -19,7 +19,7 @@ NAMES = [n for n in torch.optim.__all__ if n[0].isupper() and n not in ("Optimiz
 FORMS = [
     pytest.param(name, form, id=f"{name}-{'-'.join(f'{k}={v}' for k, v in form.items())}")
     for name in NAMES
-    for form in ({}, {"foreach": False}, {"fused": True})
+    for form in ({}, {"foreach": False}, {"fused": True}, {"capturable": True})
     if form.keys() <= inspect.signature(getattr(torch.optim, name)).parameters.keys()
 ]
 
@@ -49,7 +49,12 @@ def train(device, name, form, steps=5):
 @pytest.mark.parametrize(("name", "form"), FORMS)
 def test_optimizers_follow_the_cpu(name, form):
     tolerance = 2e-2 if name == "Muon" else 1e-5  # It iterates in bfloat16.
-    same(train("xla", name, form), train("cpu", name, form), rtol=tolerance, atol=tolerance)
+    same(
+        train("xla", name, form),
+        train("cpu", name, {} if "capturable" in form else form),
+        rtol=tolerance,
+        atol=tolerance,
+    )
     assert fallbacks() == []
 
 

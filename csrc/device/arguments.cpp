@@ -35,7 +35,8 @@ class Describer {
     }
     ops::Argument out{.name = argument.name()};
     if (value.isTensor()) {
-      if (const auto operand = tensor(value, !argument.is_out())) out.value = *operand;
+      if (const auto operand = tensor(value, !argument.is_out() && argument.name() != "sorter"))
+        out.value = *operand;
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       ops::Operands list;
       for (const c10::IValue& item : value.toListRef()) list.push_back(tensor(item, true));
@@ -77,11 +78,13 @@ class Describer {
     const at::Tensor& given = value.toTensor();
     if (promotes) promoted_.emplace_back(given);
     if (!given.is_xla()) return scalar(given.scalar_type());
-    return ops::Operand{.type = geometry_of(given).type(),
-                        .index = tensors_++,
-                        .conjugated = given.is_conj(),
-                        .negated = given.is_neg(),
-                        .contiguous = given.is_contiguous()};
+    return ops::Operand{
+        .type = geometry_of(given).type(),
+        .index = tensors_++,
+        .conjugated = given.is_conj(),
+        .negated = given.is_neg(),
+        .contiguous = given.is_contiguous(),
+        .column_major = given.dim() > 1 && given.stride(-2) == 1 && given.stride(-1) > 1};
   }
 
   ops::Operand scalar(c10::ScalarType type) {

@@ -27,6 +27,7 @@ constexpr auto kLowPrecision = std::to_array<std::string_view>({"_convolution",
                                                                 "conv_transpose3d",
                                                                 "linalg_vecdot",
                                                                 "linear",
+                                                                "lstm",
                                                                 "matmul",
                                                                 "mkldnn_rnn_layer",
                                                                 "mm",
@@ -73,6 +74,7 @@ TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastXLA, library) {
+  library.impl("lstm.input", kernel_for("lstm"));  // The CPU casts the op that serves it there.
   constexpr std::string_view kPrefix = "aten::";
   for (const c10::OperatorName& name :
        c10::Dispatcher::singleton().getAllOpNamesForDispatchKey(c10::DispatchKey::AutocastCPU)) {

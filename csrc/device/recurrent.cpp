@@ -89,7 +89,7 @@ struct Layers {
   bool fit_a_loop() const {
     if (input.dim() != 3 || count < 1 ||
         std::ssize(parameters) != count * directions * (has_biases ? 4 : 2) ||
-        parameters[1].dim() != 2 || at::autocast::is_autocast_enabled(at::kXLA)) {
+        parameters[1].dim() != 2) {
       return false;
     }
     const auto is_plain = [&](const Tensor& each) {

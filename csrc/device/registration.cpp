@@ -39,10 +39,18 @@ constexpr std::array kDeviceNeutral = {"_reshape_alias",
 
 // They have no input on the device, or give their answer to the host, so running them on the host
 // costs no extra read and is not counted as a fallback.
-constexpr std::array kHostSide = {"_assert_async", "_assert_async.msg", "arange.start_out",
-                                  "equal",         "eye.m_out",         "eye.out",
-                                  "linspace.out",  "logspace.out",      "range.out",
-                                  "tril_indices",  "triu_indices"};
+constexpr std::array kHostSide = {"_assert_async",
+                                  "_assert_async.msg",
+                                  "_nested_tensor_from_mask_left_aligned",
+                                  "arange.start_out",
+                                  "equal",
+                                  "eye.m_out",
+                                  "eye.out",
+                                  "linspace.out",
+                                  "logspace.out",
+                                  "range.out",
+                                  "tril_indices",
+                                  "triu_indices"};
 
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);

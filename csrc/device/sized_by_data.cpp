@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "device/fallback.h"
+#include "device/lowered_op.h"
 
 namespace torch_pjrt::device {
 namespace {
@@ -106,16 +107,19 @@ Tensor repeat_interleave(const Tensor& repeats, std::optional<int64_t> size) {
   TORCH_CHECK(repeats.scalar_type() == at::kLong || repeats.scalar_type() == at::kInt,
               "repeats has to be Long or Int tensor");
   if (repeats.numel() == 0) return at::empty_like(repeats);
-  const Tensor ends = repeats.cumsum(0);
   if (!size) {
-    const Tensor summary = at::stack({repeats.min(), ends[-1]}).cpu();
+    const Tensor summary = at::stack({repeats.min(), repeats.sum()}).cpu();
     TORCH_CHECK(summary[0].item<int64_t>() >= 0, "repeats can not be negative");
     size = summary[1].item<int64_t>();
   }
-  const Tensor places = at::searchsorted(ends, at::arange(*size, ends.options()), false, true);
-  // An index out of range, at the next read, unless the size that was given is right.
-  const Tensor is_wrong = ends[-1].ne(*size) | repeats.lt(0).any();
-  return places.unsqueeze(0).index_select(0, is_wrong.to(at::kLong))[0].to(repeats.scalar_type());
+  static auto* const kernel = new LoweredOp(
+      c10::Dispatcher::singleton().findSchemaOrThrow("torch_pjrt::repeat_interleave", ""),
+      &ops::lowerings().entries().at("torch_pjrt::repeat_interleave"));
+  TORCH_CHECK(*size != 0 || repeats.eq(0).all().item<bool>(),
+              "repeat_interleave: output_size is 0, but the repeats are not");
+  torch::jit::Stack stack = {repeats, *size};
+  kernel->record(stack);
+  return stack[0].toTensor();
 }
 
 Tensor bincount(const Tensor& self, const std::optional<Tensor>& weights, int64_t least) {
@@ -135,6 +139,12 @@ Tensor bincount(const Tensor& self, const std::optional<Tensor>& weights, int64_
 }
 
 }  // namespace
+
+// ATen's own would refuse any stand-in for the repeats. This one's CPU kernel only tells the shape.
+TORCH_LIBRARY_FRAGMENT(torch_pjrt, library) {
+  library.def("repeat_interleave(Tensor repeats, int size) -> Tensor",
+              [](const Tensor& repeats, int64_t size) { return repeats.new_empty({size}); });
+}
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("nonzero", TORCH_FN(device::nonzero));

@@ -46,8 +46,14 @@ std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
     abandon(node, error);
   }
   std::erase_if(cut.outputs, [&](const Cut::Output& output) {
-    if (errors[output.ref]) output.value->settle(nullptr, errors[output.ref]);
-    return errors[output.ref] != nullptr;
+    if (!errors[output.ref]) return false;
+    if (failure_of && output.predecessor != kNoRef && cut.inputs[~output.predecessor].donatable) {
+      cut.inputs[~output.predecessor].donatable = false;
+      cut.undone.emplace_back(output.value, cut.inputs[~output.predecessor].value);
+    } else {
+      output.value->settle(nullptr, errors[output.ref]);
+    }
+    return true;
   });
   return effects;
 }
@@ -154,6 +160,11 @@ void Cut::drop_largest(const std::exception_ptr& error) {
   for (Input& input : inputs) input.donated_to.reset();
   prepare_without(*this,
                   [&](const Node& node) { return bytes_of(node) >= most / 2 ? error : nullptr; });
+}
+
+void Cut::settle_undone() {
+  for (const auto& [output, input] : std::exchange(undone, {}))
+    output->settle(std::move(input->buffer));
 }
 
 Words Cut::key() const {

@@ -44,8 +44,10 @@ struct Cut {
   void prepare();
   // The same for a preview that is only looked at: it leaves the values and the effects alone.
   void keep_only_what_outputs_need();
-  // Fails the nodes that take the most memory, and prepares what does not depend on them.
+  // Fails the nodes that take the most memory, and prepares what does not depend on them. An update
+  // in place that does depend on them is left undone, and its tensor keeps the value it had.
   void drop_largest(const std::exception_ptr& error);
+  void settle_undone();
   // Everything that decides the program, but for the values of the scalars.
   Words key() const;
   // Fails every output and abandons every effect.
@@ -54,6 +56,8 @@ struct Cut {
   Graph graph;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  // Pairs of an output and the input whose buffer it is to get, once nothing reads that.
+  std::vector<std::pair<ValuePtr, ValuePtr>> undone;
   Cause cause;
 };
 

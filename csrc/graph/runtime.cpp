@@ -161,6 +161,7 @@ Held Runtime::computed(Storage& storage) {
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
   if (value && value->error) {
     take_failure();
+    forget_if_pending(value->error);
     std::rethrow_exception(value->error);
   }
   raise_bad_data();
@@ -271,12 +272,8 @@ void Runtime::run(Cut& cut) {
   idle_ticks_ = 0;
   try {
     Program* program = program_that_fits(cut);
-    if (program == nullptr) return;
-    Program::Outcome outcome = program->run(client_, cut);
-    if (outcome.bad_data) {
-      std::scoped_lock lock(errors_mutex_);
-      if (!bad_data_) bad_data_ = outcome.bad_data;
-    }
+    Program::Outcome outcome = program != nullptr ? program->run(client_, cut) : Program::Outcome{};
+    note_bad_data(outcome.bad_data);
     for (size_t i = 0; i < cut.outputs.size(); ++i) {
       cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
     }
@@ -284,6 +281,7 @@ void Runtime::run(Cut& cut) {
     note_failure(std::current_exception());
     cut.fail(std::current_exception());
   }
+  cut.settle_undone();
 }
 
 void Runtime::prepare(Cut& cut) {
@@ -313,11 +311,16 @@ Program* Runtime::program_that_fits(Cut& cut) {
       pjrt::memory().require(program.bytes_needed());
       return &program;
     } catch (const pjrt::OutOfMemory&) {
-      note_failure(std::current_exception());
+      note_bad_data(std::current_exception());
       cut.drop_largest(std::current_exception());
     }
   }
   return nullptr;
+}
+
+void Runtime::note_bad_data(const std::exception_ptr& error) {
+  std::scoped_lock lock(errors_mutex_);
+  if (!bad_data_) bad_data_ = error;
 }
 
 void Runtime::note_failure(const std::exception_ptr& error) {
@@ -329,6 +332,11 @@ std::exception_ptr Runtime::take_failure() {
   std::scoped_lock lock(errors_mutex_);
   accounted_ticket_ = launcher_->submitted();
   return std::exchange(failure_, nullptr);
+}
+
+void Runtime::forget_if_pending(const std::exception_ptr& raised) {
+  std::scoped_lock lock(errors_mutex_);
+  if (bad_data_ == raised) bad_data_ = nullptr;
 }
 
 void Runtime::raise_bad_data() {

@@ -104,6 +104,8 @@ class Runtime {
   Program& program_for(const Cut& cut);
   void run(Cut& cut);
   Program* program_that_fits(Cut& cut);
+  void note_bad_data(const std::exception_ptr& error);
+  void forget_if_pending(const std::exception_ptr& raised);
   void note_failure(const std::exception_ptr& error);
   std::exception_ptr take_failure();
   void raise_bad_data();
@@ -117,7 +119,7 @@ class Runtime {
   std::shared_ptr<Observer> observer_;
 
   std::mutex errors_mutex_;
-  // A failed check spoils no particular value, so any read raises it.
+  // A failed check or a want of memory may spoil no value that is read, so any read raises it.
   std::exception_ptr bad_data_;
   // A failed program is raised by reading what it should have computed, and by waiting.
   std::exception_ptr failure_;

@@ -4,8 +4,6 @@
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
 
-#include "kernels/kernels.h"
-
 namespace torch_pjrt::kernels {
 namespace {
 
@@ -36,11 +34,6 @@ void for_each_part(const pjrt::HostCall& call, int64_t parts,
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     work(part);
   });
-}
-
-void register_kernels(const pjrt::Client& client) {
-  register_convolution(client);
-  register_reduction(client);
 }
 
 }  // namespace torch_pjrt::kernels

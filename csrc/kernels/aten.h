@@ -15,7 +15,4 @@ at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t 
 void for_each_part(const pjrt::HostCall& call, int64_t parts,
                    c10::function_ref<void(int64_t)> work);
 
-void register_convolution(const pjrt::Client& client);
-void register_reduction(const pjrt::Client& client);
-
 }  // namespace torch_pjrt::kernels

@@ -1,91 +1,270 @@
-// ATen's float32 convolution, which is oneDNN's, with the batch shared out between threads.
-#include <ATen/ATen.h>
+// Float32 convolutions of one group, as products of the weights and the input's patches. The matrix
+// of patches has a row for each input channel and tap, and a column for each output pixel.
+#include <atomic>
+#include <utility>
+#include <vector>
 
-#include <algorithm>
-#include <array>
-
-#include "kernels/aten.h"
+#include "base/type.h"
+#include "kernels/gemm.h"
+#include "kernels/kernels.h"
 #include "ops/kernel_names.h"
 
 namespace torch_pjrt::kernels {
 namespace {
 
-// Two operands and a result. The configuration is the groups, strides, padding and dilation.
-struct Convolution {
-  explicit Convolution(const pjrt::HostCall& call)
-      : first(float_tensor(call.operand(0))),
-        second(float_tensor(call.operand(1))),
-        result(float_tensor(call.result(0))),
-        parts(std::min(call.thread_count(), first.size(0))),
-        config(call.config().data(), call.config().size()) {}
+// Pixels are moved this many at a time, and each image's are filled up to a multiple of it.
+constexpr int64_t kGroup = 8;
+using Floats = float __attribute__((vector_size(32), aligned(4)));
+using Bits = int32_t __attribute__((vector_size(32), aligned(4), may_alias));
 
-  c10::IntArrayRef setting(size_t index) const {
-    const size_t spatial = first.dim() - 2;
-    return config.slice(1 + index * spatial, spatial);
+struct Array {
+  explicit Array(const pjrt::HostArray& array)
+      : data(static_cast<float*>(array.data)),
+        count(array.dims[0]),
+        channels(array.dims[1]),
+        sizes(array.dims.begin() + 2, array.dims.end()),
+        plane(product(sizes)) {}
+
+  float* at(int64_t index, int64_t channel) const {
+    return data + (index * channels + channel) * plane;
   }
 
-  at::Tensor part_of(const at::Tensor& batch, int64_t part) const {
-    return kernels::part_of(batch, 0, part, parts);
+  float* data;
+  int64_t count;
+  int64_t channels;
+  Dims sizes;
+  int64_t plane;
+};
+
+class Convolution {
+ public:
+  // The configuration is the groups, strides, padding and dilation.
+  Convolution(const pjrt::HostCall& call, const pjrt::HostArray& x, const pjrt::HostArray& w,
+              const pjrt::HostArray& y)
+      : input(x),
+        weight(w),
+        output(y),
+        pixels((output.plane + kGroup - 1) / kGroup * kGroup),
+        rows(input.channels * weight.plane),
+        columns(input.count * pixels) {
+    const size_t rank = input.sizes.size();
+    // Each axis in turn multiplies the taps and the pixels.
+    pixel_offsets_ = tap_offsets_ = {0};
+    inside_ = {-1};
+    for (size_t axis = 0; axis < rank; ++axis) {
+      add_axis(input.sizes[axis], weight.sizes[axis], output.sizes[axis], call.config()[1 + axis],
+               call.config()[1 + rank + axis], call.config()[1 + 2 * rank + axis]);
+    }
+    std::vector<int32_t> filled(weight.plane * pixels);
+    for (int64_t tap = 0; tap < weight.plane; ++tap) {
+      std::copy_n(&inside_[tap * output.plane], output.plane, &filled[tap * pixels]);
+    }
+    inside_ = std::move(filled);
+    while (std::ssize(pixel_offsets_) < pixels) pixel_offsets_.push_back(pixel_offsets_.back() + 1);
   }
 
-  at::Tensor forward(const at::Tensor& input, const at::Tensor& weight) const {
-    return at::convolution(input, weight, std::nullopt, setting(0), setting(1), setting(2), false,
-                           {0}, config[0]);
+  TORCH_PJRT_VECTORIZED void read_patches(Range some_rows, Range some_columns, float* to,
+                                          int64_t to_row) const {
+    const Range everything{0, input.count * input.channels * input.plane};
+    for_each_group(
+        some_rows, some_columns, [&](int64_t) { return everything; },
+        [&](int64_t i, int64_t j, float* place, const int32_t* inside)
+            __attribute__((always_inline)) {
+              *reinterpret_cast<Bits*>(to + i * to_row + j) =
+                  *reinterpret_cast<Bits*>(place) & *reinterpret_cast<const Bits*>(inside);
+            },
+        [&](int64_t i, int64_t j, const float* place)
+            __attribute__((always_inline)) { to[i * to_row + j] = place != nullptr ? *place : 0; });
   }
 
-  auto backward(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& weight,
-                std::array<bool, 3> wanted) const {
-    return at::convolution_backward(grad, input, weight, std::nullopt, setting(0), setting(1),
-                                    setting(2), false, {0}, config[0], wanted);
+  // Whole vectors are written, so only `channels` of these images may be touched.
+  TORCH_PJRT_VECTORIZED void add_patches(Range some_rows, Range some_columns, const float* panel,
+                                         Range channels) const {
+    for_each_group(
+        some_rows, some_columns,
+        [&](int64_t image) {
+          return Range{input.at(image, channels.start) - input.data, channels.size * input.plane};
+        },
+        [&](int64_t i, int64_t j, float* place, const int32_t* inside)
+            __attribute__((always_inline)) {
+              *reinterpret_cast<Floats*>(place) +=
+                  reinterpret_cast<Floats>(*reinterpret_cast<const Bits*>(panel + i * kPanel + j) &
+                                           *reinterpret_cast<const Bits*>(inside));
+            },
+        [&](int64_t i, int64_t j, float* place) __attribute__((always_inline)) {
+          if (place != nullptr) *place += panel[i * kPanel + j];
+        });
   }
 
-  at::Tensor first;
-  at::Tensor second;
-  at::Tensor result;
-  int64_t parts;
-  c10::IntArrayRef config;
+  // Calls `visit` with each image's share of these columns: its output from `channel` on, how far
+  // into the columns it starts, and how many of them are real pixels.
+  template <typename Visit>
+  void for_each_image(Range some_columns, int64_t channel, const Visit& visit) const {
+    for (int64_t column = some_columns.start; column < some_columns.end();
+         column += pixels - column % pixels) {
+      const int64_t pixel = column % pixels;
+      visit(output.at(column / pixels, channel) + pixel, column - some_columns.start,
+            std::min(output.plane - pixel, some_columns.end() - column));
+    }
+  }
+
+  Array input;
+  Array weight;
+  Array output;
+  int64_t pixels;
+  int64_t rows;
+  int64_t columns;
+
+ private:
+  void add_axis(int64_t size, int64_t taps, int64_t outputs, int64_t stride, int64_t padding,
+                int64_t dilation) {
+    const auto earlier = std::ssize(pixel_offsets_);
+    std::vector<int32_t> inside(inside_.size() * taps * outputs);
+    int32_t* next = inside.data();
+    for (int64_t tap = 0; tap < std::ssize(tap_offsets_) * taps; ++tap) {
+      for (int64_t pixel = 0; pixel < earlier; ++pixel) {
+        const int32_t so_far = inside_[tap / taps * earlier + pixel];
+        for (int64_t i = 0, place = tap % taps * dilation - padding; i < outputs;
+             ++i, place += stride) {
+          *next++ = place >= 0 && place < size ? so_far : 0;
+        }
+      }
+    }
+    inside_ = std::move(inside);
+    const auto extend = [size](Dims& offsets, int64_t count, int64_t step, int64_t first) {
+      for (int64_t outer : std::exchange(offsets, {})) {
+        for (int64_t i = 0; i < count; ++i) offsets.push_back(outer * size + first + i * step);
+      }
+    };
+    extend(pixel_offsets_, outputs, stride, 0);
+    extend(tap_offsets_, taps, dilation, -padding);
+  }
+
+  // A group of pixels whose inputs are neighbours, and within `limits_of` their image, is one
+  // vector.
+  template <typename Limits, typename Whole, typename Single>
+  [[gnu::always_inline]] void for_each_group(Range some_rows, Range some_columns,
+                                             const Limits& limits_of, const Whole& whole,
+                                             const Single& single) const {
+    const int64_t taps = weight.plane;
+    const int64_t plane = input.plane;
+    const int64_t stride = pixels;
+    const int64_t* const tap_offsets = tap_offsets_.data();
+    float* const data = input.data;
+    for (int64_t j = 0; j < some_columns.size; j += kGroup) {
+      const int64_t image = (some_columns.start + j) / pixels;
+      const int64_t pixel = (some_columns.start + j) % pixels;
+      const int64_t* const offsets = &pixel_offsets_[pixel];
+      bool are_neighbours = true;
+      for (int64_t lane = 1; lane < kGroup; ++lane)
+        are_neighbours &= offsets[lane] == offsets[0] + lane;
+      const Range limits = limits_of(image);
+      const int64_t first = offsets[0];
+      const int32_t* const masks = &inside_[pixel];
+      int64_t channel = input.at(image, some_rows.start / taps) - data;
+      for (int64_t i = 0, tap = some_rows.start % taps; i < some_rows.size; ++i) {
+        const int64_t start = channel + tap_offsets[tap];
+        const int32_t* const inside = masks + tap * stride;
+        if (are_neighbours && start + first >= limits.start &&
+            start + first + kGroup <= limits.end()) {
+          whole(i, j, data + start + first, inside);
+        } else {
+          for (int64_t lane = 0; lane < kGroup; ++lane) {
+            single(i, j + lane, inside[lane] != 0 ? data + start + offsets[lane] : nullptr);
+          }
+        }
+        if (++tap == taps) {
+          tap = 0;
+          channel += plane;
+        }
+      }
+    }
+  }
+
+  // A tap of a pixel reads the input's plane at the sum of their offsets, unless that is padding.
+  Dims pixel_offsets_;
+  Dims tap_offsets_;
+  // For each tap and pixel: all ones, or zero for padding.
+  std::vector<int32_t> inside_;
 };
 
 // (input, weight) -> output
 void forward(const pjrt::HostCall& call) {
-  const Convolution c(call);
-  for_each_part(call, c.parts, [&](int64_t i) {
-    c.part_of(c.result, i).copy_(c.forward(c.part_of(c.first, i), c.second));
-  });
+  const Convolution c(call, call.operand(0), call.operand(1), call.result(0));
+  const Product product{
+      [&](Range i, Range k, float*) {
+        return Strided{c.weight.data, c.rows, 1}.from(i.start, k.start);
+      },
+      [&](Range k, Range j, float* panel) { c.read_patches(k, j, panel, kPanel); },
+      [&](Range i, Range j, const float* panel) {
+        c.for_each_image(j, i.start, [&](float* out, int64_t column, int64_t count) {
+          copy_block({panel + column, kPanel, 1}, i.size, count, out, c.output.plane);
+        });
+      }};
+  for_each_region(
+      call, 1, c.output.channels, c.columns, c.rows,
+      [&](int64_t, Range rows, Range columns) { multiply(product, rows, columns, c.rows); });
 }
 
-// (grad, weight) -> the input's gradient, whose buffer stands in for the input's shape.
+// (grad, weight) -> the input's gradient. Patches overlap, so a task has whole planes to itself.
 void input_gradient(const pjrt::HostCall& call) {
-  const Convolution c(call);
-  for_each_part(call, c.parts, [&](int64_t i) {
-    const at::Tensor out = c.part_of(c.result, i);
-    out.copy_(std::get<0>(c.backward(c.part_of(c.first, i), out, c.second, {true, false, false})));
-  });
-}
-
-// (input, grad) -> the weight's gradient, likewise.
-void weight_gradient(const pjrt::HostCall& call) {
-  const Convolution c(call);
-  std::vector<at::Tensor> sums(c.parts);
-  for_each_part(call, c.parts, [&](int64_t i) {
-    sums[i] = std::get<1>(
-        c.backward(c.part_of(c.second, i), c.part_of(c.first, i), c.result, {false, true, false}));
-  });
-  for_each_part(call, c.parts, [&](int64_t i) {
-    at::Tensor out = c.part_of(c.result, i);
-    if (c.parts == 1) out.copy_(sums[0]);
-    for (int64_t other = 1; other < c.parts; ++other) {
-      at::add_out(out, other == 1 ? c.part_of(sums[0], i) : out, c.part_of(sums[other], i));
+  const Convolution c(call, call.result(0), call.operand(1), call.operand(0));
+  const int64_t threads = threads_for(call, c.rows * c.columns * c.output.channels);
+  const int64_t batches = std::clamp<int64_t>(c.columns / (4 * kPanel), 1, c.input.count);
+  const int64_t bands = batches < 4 * threads ? threads : 1;
+  std::atomic<int64_t> next = 0;
+  call.in_parallel(threads, [&](int64_t) {
+    for (int64_t task = next++; task < batches * bands; task = next++) {
+      const Range images = Range::part(task / bands, batches, c.input.count);
+      const Range channels = Range::part(task % bands, bands, c.input.channels);
+      for (int64_t image = images.start; image < images.end(); ++image) {
+        std::fill_n(c.input.at(image, channels.start), channels.size * c.input.plane, 0.0F);
+      }
+      multiply(
+          {[&](Range i, Range k, float* buffer) {
+             return block_of({c.weight.data, 1, c.rows}, i, k, buffer);
+           },
+           [&](Range k, Range j, float* panel) {
+             c.for_each_image(j, k.start, [&](const float* grad, int64_t column, int64_t count) {
+               copy_block({grad, c.output.plane, 1}, k.size, count, panel + column, kPanel);
+             });
+           },
+           [&](Range i, Range j, const float* panel) { c.add_patches(i, j, panel, channels); }},
+          {channels.start * c.weight.plane, channels.size * c.weight.plane},
+          {images.start * c.pixels, images.size * c.pixels}, c.output.channels);
     }
   });
+}
+
+// (input, grad) -> the weight's gradient, which is worked out transposed.
+void weight_gradient(const pjrt::HostCall& call) {
+  const Convolution c(call, call.operand(0), call.result(0), call.operand(1));
+  const Product product{
+      [&](Range i, Range k, float* buffer) {
+        c.read_patches(i, k, buffer, kBufferRow);
+        return Strided{buffer, kBufferRow, 1};
+      },
+      [&](Range k, Range j, float* panel) {
+        if (c.pixels != c.output.plane) std::fill_n(panel, k.size * kPanel, 0.0F);
+        c.for_each_image(k, j.start, [&](const float* grad, int64_t row, int64_t count) {
+          copy_block({grad, 1, c.output.plane}, count, j.size, panel + row * kPanel, kPanel);
+        });
+      },
+      [&](Range i, Range j, const float* panel) {
+        copy_block({panel, 1, kPanel}, j.size, i.size, c.weight.data + j.start * c.rows + i.start,
+                   c.rows);
+      }};
+  for_each_region(
+      call, 1, c.rows, c.output.channels, c.columns,
+      [&](int64_t, Range rows, Range columns) { multiply(product, rows, columns, c.columns); });
 }
 
 }  // namespace
 
 void register_convolution(const pjrt::Client& client) {
-  pjrt::register_host_function<forward>(client, ops::kConvolutionKernel);
-  pjrt::register_host_function<input_gradient>(client, ops::kConvolutionInputGradientKernel);
-  pjrt::register_host_function<weight_gradient>(client, ops::kConvolutionWeightGradientKernel);
+  pjrt::register_host_function<forward>(client, ops::kConvolutionKernels.forward);
+  pjrt::register_host_function<input_gradient>(client, ops::kConvolutionKernels.input_gradient);
+  pjrt::register_host_function<weight_gradient>(client, ops::kConvolutionKernels.weight_gradient);
 }
 
 }  // namespace torch_pjrt::kernels

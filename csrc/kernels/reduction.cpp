@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/aten.h"
+#include "kernels/kernels.h"
 #include "ops/kernel_names.h"
 
 namespace torch_pjrt::kernels {

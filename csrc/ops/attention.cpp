@@ -10,10 +10,6 @@ namespace {
 constexpr int64_t kPosition = 2;
 constexpr int64_t kFeature = 3;
 
-Op per_head_product(Op a, int64_t a_axis, Op b, int64_t b_axis) {
-  return dot_general(a, b, {a_axis}, {b_axis}, {0, 1});
-}
-
 // The shape of `x` with its query heads split into groups that share one of `heads` keys.
 Dims grouped(Op x, int64_t heads, int64_t query_heads) {
   return {x.dim(0), heads, query_heads / heads, x.dim(kPosition), x.dim(kFeature)};
@@ -26,7 +22,7 @@ struct Attention {
         value(for_each_query_head(call.widened("value"))),
         scale(call.has("scale") ? call.number("scale")
                                 : 1 / std::sqrt(static_cast<double>(query.dim(kFeature)))),
-        scores(per_head_product(query, kFeature, key, kFeature) * scale) {
+        scores(product_along(query, kFeature, key, kFeature) * scale) {
     if (call.has("attn_mask")) scores = scores + call.tensor("attn_mask", scores.dtype());
     if (call.flag("is_causal")) {
       const Op visible = positions(call.builder(), scores.dims(), 3, DType::kI32) <=
@@ -56,7 +52,7 @@ Results attend(Call& call) {
   const Op weights = exp(attention.scores - shift);
   const Op sum = keep_axes(sum_of(weights, {3}), {3});
   const Op total = select(eq(sum, 0), 1, sum);
-  return {per_head_product(weights, 3, attention.value, kPosition) / total, shift + log(total)};
+  return {product_along(weights, 3, attention.value, kPosition) / total, shift + log(total)};
 }
 
 Results attend_backward(Call& call) {
@@ -65,15 +61,15 @@ Results attend_backward(Call& call) {
   const Op weights = exp(attention.scores - keep_axes(call.widened("logsumexp"), {3}));
   const Op expected = keep_axes(sum_of(grad * call.widened("out"), {kFeature}), {kFeature});
   const Op grad_scores = weights *
-                         (per_head_product(grad, kFeature, attention.value, kFeature) - expected) *
+                         (product_along(grad, kFeature, attention.value, kFeature) - expected) *
                          attention.scale;
   const auto sum_groups = [&](Op x, Name like) {
     const int64_t heads = call.type_of(like).dims[1];
     return heads == x.dim(1) ? x : sum_of(reshape(x, grouped(x, heads, x.dim(1))), {2});
   };
-  return {per_head_product(grad_scores, 3, attention.key, kPosition),
-          sum_groups(per_head_product(grad_scores, 2, attention.query, kPosition), "key"),
-          sum_groups(per_head_product(weights, 2, grad, kPosition), "value")};
+  return {product_along(grad_scores, 3, attention.key, kPosition),
+          sum_groups(product_along(grad_scores, 2, attention.query, kPosition), "key"),
+          sum_groups(product_along(weights, 2, grad, kPosition), "value")};
 }
 
 }  // namespace

@@ -111,6 +111,8 @@ void Call::mutate(Name name, Op value) {
 }
 
 Op Call::checked_indices(Op indices, int64_t size) {
+  if (is_inexact(indices.dtype()))
+    throw std::invalid_argument(cat("expected integer indices, got ", name_of(indices.dtype())));
   indices = convert(indices, DType::kI64);
   const Op outside = (indices < 0) | (indices >= builder().integer(size));
   emission_.raise_later(outside, std::make_exception_ptr(graph::IndexError(

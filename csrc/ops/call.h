@@ -26,6 +26,8 @@ struct Operand {
   bool conjugated = false;
   bool negated = false;
   bool contiguous = true;
+  // Whether its last two axes lie in memory the other way round.
+  bool column_major = false;
 };
 using Operands = std::vector<std::optional<Operand>>;
 

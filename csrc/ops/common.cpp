@@ -50,6 +50,30 @@ Op scaled(Call& call, Name alpha, Op x) {
 
 Op sigmoid(Op x) { return 1 / (1 + exp(-x)); }
 
+Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis) {
+  // With fewer rows or columns it is nearly a product with a vector, which XLA does well.
+  constexpr int64_t kSmallestTunedSide = 4;
+  const int64_t first = a.rank() - 2;
+  const int64_t rows = a.dim(a_axis == first ? -1 : -2);
+  const int64_t columns = b.dim(b_axis == first ? -1 : -2);
+  if (!a.builder().host_kernels || a.dtype() != DType::kF32 || b.dtype() != DType::kF32 ||
+      std::min(rows, columns) < kSmallestTunedSide || a.numel() == 0) {
+    return dot_general(a, b, {a_axis}, {b_axis}, range(0, first));
+  }
+  const Dims batch = pick(a.dims(), range(0, first));
+  const auto stacked = [&](Op x) { return reshape(x, {product(batch), x.dim(-2), x.dim(-1)}); };
+  const hlo::CustomCall call{kProductKernel,
+                             {a_axis == first ? 1 : 0, b_axis == first ? 0 : 1},
+                             {{DType::kF32, {product(batch), rows, columns}}}};
+  return reshape(hlo::custom_call({stacked(a), stacked(b)}, call)[0],
+                 joined(batch, {rows, columns}));
+}
+
+Op transposed(Op matrices) {
+  const int64_t first = matrices.rank() - 2;
+  return transpose(matrices, joined(range(0, first), {first + 1, first}));
+}
+
 Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, kSumKernel, x, axes); }
 
 Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, kMaximumKernel, x, axes); }

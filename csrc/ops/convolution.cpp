@@ -9,7 +9,7 @@ namespace {
 constexpr hlo::ConvolutionAxes kPlain{.batch = 0, .feature = 1};
 constexpr hlo::ConvolutionAxes kSwapped{.batch = 1, .feature = 0};
 
-// The tuned kernels share out the batch, so a smaller one would leave threads idle.
+// The kernels for groups share out the batch, so a smaller one would leave threads idle.
 constexpr int64_t kSmallestTunedBatch = 4;
 
 class Convolution {
@@ -20,12 +20,14 @@ class Convolution {
         padding_(call.integers("padding", spatial_)),
         dilation_(call.integers("dilation", spatial_)),
         groups_(call.integer("groups")),
-        tuned_(call.builder().host_kernels && !call.flag("transposed") &&
+        tuned_(call.builder().host_kernels &&
                math_type_of(call.type_of("input").dtype) == DType::kF32 &&
-               call.type_of("input").dims[0] >= kSmallestTunedBatch) {}
+               (groups_ == 1 || (!call.flag("transposed") &&
+                                 call.type_of("input").dims[0] >= kSmallestTunedBatch))),
+        kernels_(groups_ == 1 ? kConvolutionKernels : kGroupedConvolutionKernels) {}
 
   Op forward(Op x, Op weight, const Dims& output) const {
-    if (tuned_) return kernel(kConvolutionKernel, x, weight, output);
+    if (tuned_) return kernel(kernels_.forward, x, weight, output);
     const hlo::Window window{
         .strides = stride_, .low = padding_, .high = padding_, .window_dilation = dilation_};
     // A transposed convolution's output padding can add windows that its input does not have.
@@ -34,7 +36,7 @@ class Convolution {
   }
 
   Op input_gradient(Op grad, Op weight, const Dims& input) const {
-    if (tuned_) return kernel(kConvolutionInputGradientKernel, grad, weight, input);
+    if (tuned_) return kernel(kernels_.input_gradient, grad, weight, input);
     hlo::Window window{.input_dilation = stride_, .window_dilation = dilation_};
     for (int64_t i = 0; i < spatial_; ++i) {
       window.low.push_back(dilation_[i] * (weight.dim(i + 2) - 1) - padding_[i]);
@@ -53,7 +55,7 @@ class Convolution {
   }
 
   Op weight_gradient(Op x, Op grad, const Dims& weight) const {
-    if (tuned_) return kernel(kConvolutionWeightGradientKernel, x, grad, weight);
+    if (tuned_) return kernel(kernels_.weight_gradient, x, grad, weight);
     hlo::Window window{.strides = dilation_, .low = padding_, .window_dilation = stride_};
     for (int64_t i = 0; i < spatial_; ++i) {
       const int64_t reach =
@@ -75,6 +77,7 @@ class Convolution {
   Dims dilation_;
   int64_t groups_;
   bool tuned_;
+  ConvolutionKernels kernels_;
 };
 
 Op convolve(Call& call) {

@@ -67,9 +67,10 @@ Results embedding_bag(Call& call) {
   const Op table = call.widened("weight");
   const Op indices = checked_rows(call, table.dim(0));
   const Op offsets = call.tensor("offsets", DType::kI64);
-  call.raise_later((offsets > builder.integer(indices.numel())) | (offsets < 0) |
+  const Op before = pad(offsets, builder.integer(0), {1}, {-1});
+  call.raise_later((offsets > builder.integer(indices.numel())) | (offsets < before) |
                        (eq(positions(builder, offsets.dims(), 0), 0) & ne(offsets, 0)),
-                   "expected offsets from 0 up to the number of indices");
+                   "expected offsets that rise from 0 to at most the number of indices");
   const int64_t count = call.result().dims[0];
   const Op bags = bags_of(call);
   const auto combined = [&](Op values, Op start, const hlo::Combine& combine) {

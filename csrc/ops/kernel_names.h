@@ -3,9 +3,19 @@
 
 namespace torch_pjrt::ops {
 
-constexpr const char* kConvolutionKernel = "torch_pjrt.convolution";
-constexpr const char* kConvolutionInputGradientKernel = "torch_pjrt.convolution_input_gradient";
-constexpr const char* kConvolutionWeightGradientKernel = "torch_pjrt.convolution_weight_gradient";
+struct ConvolutionKernels {
+  const char* forward;
+  const char* input_gradient;
+  const char* weight_gradient;
+};
+
+constexpr ConvolutionKernels kConvolutionKernels = {"torch_pjrt.convolution",
+                                                    "torch_pjrt.convolution_input_gradient",
+                                                    "torch_pjrt.convolution_weight_gradient"};
+constexpr ConvolutionKernels kGroupedConvolutionKernels = {
+    "torch_pjrt.grouped_convolution", "torch_pjrt.grouped_convolution_input_gradient",
+    "torch_pjrt.grouped_convolution_weight_gradient"};
+constexpr const char* kProductKernel = "torch_pjrt.product";
 constexpr const char* kSumKernel = "torch_pjrt.sum";
 constexpr const char* kMaximumKernel = "torch_pjrt.maximum";
 

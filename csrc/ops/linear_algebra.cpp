@@ -14,9 +14,6 @@ using hlo::triangular_solve;
 constexpr int64_t kLargestLu = 256;
 
 Dims batch_of(Op a) { return pick(a.dims(), range(0, a.rank() - 2)); }
-Op transposed(Op a) {
-  return transpose(a, joined(range(0, a.rank() - 2), {a.rank() - 1, a.rank() - 2}));
-}
 Op adjoint(Op a) { return conj(transposed(a)); }
 Op row_numbers(Op a) { return positions(a.builder(), {a.dim(-2), 1}, 0); }
 Op column_numbers(Op a) { return positions(a.builder(), {a.dim(-1)}, 0); }

@@ -73,6 +73,16 @@ Op mse_loss_backward(Call& call) {
          promoted(call, "grad_output");
 }
 
+Op binary_cross_entropy(Call& call) {
+  const Op x = call.widened("self");
+  const Op target = reshape(call.widened("target"), x.dims());
+  call.raise_later(~((x >= 0) & (x <= 1)), "all elements of input should be between 0 and 1");
+  call.raise_later(~((target >= 0) & (target <= 1)),
+                   "all elements of target should be between 0 and 1");
+  const Op losses = (target - 1) * maximum(log1p(-x), -100) - target * maximum(log(x), -100);
+  return reduced(call, call.has("weight") ? losses * call.tensor("weight", x.dtype()) : losses);
+}
+
 // [sample, class], whatever the rank of "self".
 Op score_rows(Call& call) {
   const Op x = at_least_1d(call.widened("self"));
@@ -110,6 +120,7 @@ Op multi_margin_loss(Call& call) {
 Results multilabel_margin_loss(Call& call) {
   const Op scores = score_rows(call);
   const Op target = reshape(call.tensor("target"), scores.dims());
+  call.raise_later(target < -1, "expected labels of at least -1");
   const Op is_label = eq(running_sum(convert(target < 0, DType::kI64), 1), 0);
   const Op places =
       coordinates_along(call.checked_indices(select(is_label, target, 0), scores.dim(1)), 1);
@@ -136,6 +147,7 @@ void add_losses(Table& table) {
   table.add("multi_margin_loss multi_margin_loss_backward", multi_margin_loss, {.fixed = {"p"}});
   table.add("multilabel_margin_loss_forward multilabel_margin_loss_backward",
             multilabel_margin_loss);
+  table.add("binary_cross_entropy", binary_cross_entropy);
   table.add("mse_loss", mse_loss);
   table.add("mse_loss_backward", mse_loss_backward);
 }

@@ -9,8 +9,12 @@ namespace {
 Op product_at(Call& call, int first) {
   const Op a = call.tensor(first);
   const Op b = call.tensor(first + 1);
-  const Dims batch = range(0, a.rank() - 2);
-  return dot_general(a, b, {a.rank() - 1}, {std::ssize(batch)}, batch);
+  if (b.rank() == 1) return dot_general(a, b, {a.rank() - 1}, {0});
+  // XLA cancels this transposition against the one that reading the view made.
+  const bool turn_a = call.operand(first).column_major;
+  const bool turn_b = call.operand(first + 1).column_major;
+  return product_along(turn_a ? transposed(a) : a, a.rank() - (turn_a ? 2 : 1),
+                       turn_b ? transposed(b) : b, b.rank() - (turn_b ? 1 : 2));
 }
 
 // With a beta of zero `self` is ignored, NaN and all.

@@ -84,10 +84,7 @@ Results mode(Call& call) {
 Op search(Call& call, Name sequence) {
   Op sorted = call.tensor(sequence);
   const Op wanted = call.tensor("self");
-  // The CPU promotes the two alone, whatever the sorter is.
-  const bool is_number = call.operand("self").is_scalar || wanted.rank() == 0;
-  DType dtype = call.has("sorter") ? std::max(sorted.dtype(), wanted.dtype()) : call.common;
-  if (is_number && is_float(sorted.dtype())) dtype = sorted.dtype();
+  const DType dtype = call.common;
   if (call.has("sorter")) {
     const Op order = call.checked_indices(call.tensor("sorter"), sorted.dim(-1));
     sorted = gather(sorted, coordinates_along(order, sorted.rank() - 1));
@@ -117,6 +114,15 @@ Op nonzero_static(Call& call) {
         flat / builder.integer(stride) % builder.integer(std::max<int64_t>(x.dim(axis), 1))));
   }
   return coordinates(columns);
+}
+
+Op repeat_interleave(Call& call) {
+  const Op repeats = call.tensor("repeats", DType::kI64);
+  call.raise_later(any_of(repeats < 0) | ne(reduce_sum(repeats, {0}), call.tensor("size")),
+                   "expected repeats that are not negative, and add up to output_size");
+  const Op places = insertion_points(running_sum(repeats, 0),
+                                     positions(call.builder(), call.result().dims, 0), true);
+  return minimum(places, call.builder().integer(repeats.numel() - 1));
 }
 
 Op histogram(Call& call) {
@@ -154,6 +160,7 @@ void add_sorting(Table& table) {
   table.add("bucketize.Tensor bucketize.Scalar",
             [](Call& call) { return search(call, "boundaries"); });
   table.add("nonzero_static", nonzero_static, {.complex = true});
+  table.add("torch_pjrt::repeat_interleave", repeat_interleave);
   table.add("histc", histogram, {.fixed = {"min", "max"}});
 }
 

@@ -55,6 +55,10 @@ def manual_seed(seed: int) -> None:
 manual_seed_all = manual_seed
 
 
+def seed() -> None:
+    _C.default_generator().seed()
+
+
 def initial_seed() -> int:
     return _C.default_generator().initial_seed()
 
@@ -69,6 +73,19 @@ def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     _C.default_generator().set_state(new_state.cpu())
 
 
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
 def memory_allocated(device: Device = None) -> int:
     """The bytes of the computed tensors. What is only recorded takes none yet."""
     set_device(device)
@@ -79,6 +96,10 @@ def max_memory_allocated(device: Device = None) -> int:
     """The most bytes in use at once, with each program's scratch."""
     set_device(device)
     return _C.memory()[1]
+
+
+memory_reserved = memory_allocated
+max_memory_reserved = max_memory_allocated
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:

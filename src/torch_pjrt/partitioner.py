@@ -25,8 +25,16 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
         for stock, ours in ((run_and_save_rng_state, _draw), (run_with_rng_state, _draw_again)):
             for node in half.graph.find_nodes(op="call_function", target=stock):
                 node.target = ours
+        _allow_other_strides(half)
         half.recompile()
     return forward, backward
+
+
+def _allow_other_strides(half: GraphModule) -> None:
+    """Tracing misses some of the CPU's strides, as after a convolution of channels-last images."""
+    for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        for node in half.graph.find_nodes(op="call_function", target=view):
+            node.target = torch.ops.aten.reshape.default
 
 
 def _draw(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +84,8 @@ def _is_small(node: Node) -> bool:
         and all(type(number) is int and number > 0 for number in (*value.shape, *value.stride()))
         and value.numel() <= _LARGEST_BUNDLED
         and not node.meta.get("saved_tensor_with_no_vc_check")
+        # Out of training its statistics are empty, though they are not when traced.
+        and not any("batch_norm" in str(source.target) for source in node.all_input_nodes)
     )
 
 
@@ -97,7 +107,7 @@ def _bundle_small_saved_tensors(
     whole = values[0].new_empty(sum(x.numel() for x in values))
 
     with forward.graph.inserting_before(output):
-        bundle = forward.graph.call_function(_join, (small, orders))
+        bundle = forward.graph.call_function(_join, (small, orders, whole.numel()))
     bundle.meta["val"] = whole
     bundled = set(small)
     kept = [i for i, node in enumerate(results) if i < first or node not in bundled]
@@ -121,8 +131,9 @@ def _bundle_small_saved_tensors(
         start += value.numel()
 
 
-def _join(tensors: list[torch.Tensor], orders: list[list[int]]) -> torch.Tensor:
-    return torch.cat([x.permute(order).flatten() for x, order in zip(tensors, orders, strict=True)])
+def _join(tensors: list[torch.Tensor], orders: list[list[int]], size: int) -> torch.Tensor:
+    parts = [x.permute(order).flatten() for x, order in zip(tensors, orders, strict=True)]
+    return torch.cat(parts).view(size)  # Raises if any is not as it was traced.
 
 
 def _part(bundle: torch.Tensor, start: int, shape: list[int], order: list[int]) -> torch.Tensor:

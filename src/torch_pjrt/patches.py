@@ -22,6 +22,7 @@ def apply() -> None:
     _let_manual_seed_reach_the_device()
     _default_to_foreach()
     _allow_fused_optimizers()
+    _allow_capturable_optimizers()
     _fuse_adam()
     _refuse_byteswap()
     _keep_a_default_backend()
@@ -57,6 +58,15 @@ def _default_to_foreach() -> None:
 
 def _allow_fused_optimizers() -> None:
     _add_to_devices("_get_fused_kernels_supported_devices", "torch.optim.optimizer")
+
+
+def _allow_capturable_optimizers() -> None:
+    """Their step counts then live on the device. Only the foreach forms refuse it."""
+    supported = importlib.import_module("torch.optim.optimizer")._get_capturable_supported_devices
+    name = supported.__name__
+    for module in [each for key, each in sys.modules.items() if key.startswith("torch.optim.")]:
+        if hasattr(module, name):
+            setattr(module, name, lambda supports_xla=True: supported(True))
 
 
 def _fuse_adam() -> None:

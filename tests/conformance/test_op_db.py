@@ -61,7 +61,9 @@ def into(op, arguments, like):
     device = next((each.device for each in tensors_in(arguments)), kwargs.get("device"))
     out = [torch.empty(y.shape, dtype=y.dtype, device=device) for y in tensors_in(like)]
     op(*args, **kwargs, out=out[0] if isinstance(like, torch.Tensor) else tuple(out))
-    return out if str(device) != "cpu" else tensors_in(like)  # The CPU's ihfftn gets out= wrong.
+    if op.name.startswith("fft.ihfft") and str(device) == "cpu":  # It gets out= wrong.
+        return [each.copy_(y.detach()) for each, y in zip(out, tensors_in(like), strict=True)]
+    return out
 
 
 def raises(op, arguments):

@@ -1,0 +1,76 @@
+// The float32 matrix product under the product and convolution kernels. XLA's own, Eigen's, spends
+// a third of its time repacking transposed operands, and the libraries that PyTorch carries can be
+// reached only with whole tensors in their own layouts. Here the caller makes each block as it is
+// needed, so a convolution's patches are never whole in memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#include "pjrt/ffi.h"
+
+#ifdef __x86_64__
+#define TORCH_PJRT_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else
+#define TORCH_PJRT_VECTORIZED
+#endif
+
+namespace torch_pjrt::kernels {
+
+// The right operand and the result pass through panels of this many columns.
+constexpr int64_t kPanel = 64;
+// The left operand is asked for in blocks of at most this size.
+constexpr int64_t kBlockRows = 48;
+constexpr int64_t kBlockDepth = 512;
+// A row of the buffer for such a block. A power of two would crowd the cache's sets.
+constexpr int64_t kBufferRow = kBlockDepth + 16;
+
+struct Range {
+  // Part `index` of `parts` of 0 to `total`, which meet at multiples of `unit`.
+  static Range part(int64_t index, int64_t parts, int64_t total, int64_t unit = 1) {
+    const int64_t units = (total + unit - 1) / unit;
+    const int64_t start = std::min(units * index / parts * unit, total);
+    return {start, std::min(units * (index + 1) / parts * unit, total) - start};
+  }
+  int64_t end() const { return start + size; }
+
+  int64_t start;
+  int64_t size;
+};
+
+struct Strided {
+  const float* data;
+  int64_t row;
+  int64_t column;
+
+  Strided from(int64_t first_row, int64_t first_column) const {
+    return {data + first_row * row + first_column * column, row, column};
+  }
+  Strided transposed() const { return {data, column, row}; }
+};
+
+struct Product {
+  // Where a block of the left operand is, which may be in `buffer`.
+  std::function<Strided(Range rows, Range depth, float* buffer)> left;
+  std::function<void(Range depth, Range columns, float* panel)> pack_right;
+  std::function<void(Range rows, Range columns, const float* panel)> store;
+};
+
+// Computes that part of the result, on this thread.
+void multiply(const Product& product, Range rows, Range columns, int64_t depth);
+
+// One of `from`'s strides must be one.
+void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row);
+// Serves as Product::left for a plain matrix.
+Strided block_of(Strided matrix, Range rows, Range depth, float* buffer);
+
+// How many threads are worth waking for so many multiplications.
+int64_t threads_for(const pjrt::HostCall& call, int64_t multiplications);
+// Shares a batch of results of `rows` by `columns` out between the threads.
+void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, int64_t columns,
+                     int64_t depth,
+                     const std::function<void(int64_t, Range rows, Range columns)>& work);
+
+}  // namespace torch_pjrt::kernels
