@@ -55,7 +55,8 @@ Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include"
                            "${TORCH_DIR}/include/torch/csrc/api/include")
 target_precompile_headers(_C PRIVATE <ATen/ATen.h> <torch/library.h>)
-set_source_files_properties(csrc/kernels/gemm.cpp csrc/kernels/convolution.cpp PROPERTIES
+set_source_files_properties(csrc/kernels/gemm.cpp csrc/kernels/convolution.cpp
+                            csrc/kernels/pooling.cpp PROPERTIES
                             COMPILE_OPTIONS "-O3;-ffp-contract=fast" SKIP_PRECOMPILE_HEADERS ON)
 # No run path: importing torch has loaded these libraries already.
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")

@@ -39,7 +39,9 @@ class CausalAttention(nn.Module):
         return attended.transpose(1, 2).flatten(2)
 
 
-def _classifier(layers: list[nn.Module], shape: tuple[int, ...], optimizer: Callable[..., torch.optim.Optimizer]) -> Task:
+def _classifier(
+    layers: list[nn.Module], shape: tuple[int, ...], optimizer: Callable[..., torch.optim.Optimizer]
+) -> Task:
     return Task(nn.Sequential(*layers), torch.randn(shape), torch.randint(10, shape[:1]), optimizer)
 
 

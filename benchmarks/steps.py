@@ -1,11 +1,15 @@
-"""Times a training step on the xla device beside stock PyTorch, in turns within one process.
+"""Times a training step on the xla device beside stock PyTorch, in processes that take turns.
 
 A time is the median over rounds, in milliseconds. A mode whose losses differ stops the run.
 """
 
 import argparse
+import contextlib
+import functools
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +21,7 @@ MODES = ("eager", "fused", "inductor", "lazy", "openxla")
 WARM_UP_STEPS = 5
 ROUNDS = 5
 SECONDS_PER_TURN = 0.3
-# Lets one pool of threads stop spinning before the other starts.
+# Lets the threads of the last turn stop spinning.
 PAUSE = 0.05
 
 
@@ -33,7 +37,9 @@ class Trainer:
         self._arguments = task.model.to(device), task.inputs.to(device), task.targets.to(device)
         options = {"fused": True} if mode in ("fused", "inductor") else {}
         self._optimizer = task.optimizer(task.model.parameters(), **options)
-        self._loss_of = torch.compile(loss_of, backend=mode) if mode in ("inductor", "openxla") else loss_of
+        self._loss_of = (
+            torch.compile(loss_of, backend=mode) if mode in ("inductor", "openxla") else loss_of
+        )
         self.losses = [self.run(1) for _ in range(WARM_UP_STEPS)]
 
     def run(self, steps: int) -> float:
@@ -52,13 +58,29 @@ class Trainer:
         return (time.perf_counter() - start) / steps
 
 
-def compare(name: str, modes: list[str]) -> list[float]:
+@functools.lru_cache(maxsize=1)
+def trainer_for(name: str, mode: str) -> Trainer:
     torch.compiler.reset()
-    trainers = [Trainer(name, mode) for mode in modes]
-    for trainer in trainers:
-        torch.testing.assert_close(trainer.losses, trainers[0].losses, rtol=1e-2, atol=1e-3)
-    steps = max(2, round(SECONDS_PER_TURN / trainers[0].seconds_per_step(2)))
-    rounds = [[trainer.seconds_per_step(steps) for trainer in trainers] for _ in range(ROUNDS)]
+    return Trainer(name, mode)
+
+
+def losses(name: str, mode: str) -> list[float]:
+    return trainer_for(name, mode).losses
+
+
+def seconds(name: str, mode: str, steps: int) -> float:
+    return trainer_for(name, mode).seconds_per_step(steps)
+
+
+def compare(name: str, workers: dict[str, ProcessPoolExecutor]) -> list[float]:
+    curves = [worker.submit(losses, name, mode).result() for mode, worker in workers.items()]
+    torch.testing.assert_close(curves, curves[:1] * len(curves), rtol=1e-2, atol=1e-3)
+
+    def turns(steps: int) -> list[float]:
+        return [each.submit(seconds, name, mode, steps).result() for mode, each in workers.items()]
+
+    steps = max(2, round(SECONDS_PER_TURN / turns(2)[0]))
+    rounds = [turns(steps) for _ in range(ROUNDS)]
     return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -69,10 +91,16 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"| Model | {' | '.join(arguments.modes)} |\n|---{'|--:' * len(arguments.modes)}|")
     speeds = []
-    for name in arguments.models:
-        times = compare(name, arguments.modes)
-        speeds.append([times[0] / each for each in times])
-        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in times)} |", flush=True)
+    with contextlib.ExitStack() as stack:
+        # In one process, each library's threads would slow the other's.
+        spawn = multiprocessing.get_context("spawn")
+        workers = {
+            mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in arguments.modes
+        }
+        for name in arguments.models:
+            times = compare(name, workers)
+            speeds.append([times[0] / each for each in times])
+            print(f"| {name} | {' | '.join(f'{each:.1f}' for each in times)} |", flush=True)
     means = [f"{statistics.geometric_mean(each):.2f}x" for each in zip(*speeds, strict=True)]
     print(f"| Speed, geometric mean | {' | '.join(means)} |")
 

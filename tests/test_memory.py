@@ -1,5 +1,7 @@
 """Memory figures, limits, checkpointing, and bounded caches."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import run_python, same, settle
@@ -139,4 +141,23 @@ def test_evicted_programs_are_compiled_again():
         assert metrics()["CompileTime"].samples == 6
         """,
         XLA_COMPILATION_CACHE_SIZE="2",
+    )
+
+
+def test_programs_are_evicted_before_the_process_runs_out_of_mappings():
+    if (limit := int(Path("/proc/sys/vm/max_map_count").read_text())) > 2**21:
+        pytest.skip("the limit is out of reach")
+    run_python(
+        f"""
+        import mmap, torch
+        from torch_xla.runtime import get_num_cached_compilation_graph as cached
+        mappings = lambda: sum(1 for _ in open("/proc/self/maps"))
+        torch.ones(2).to("xla")
+        others = [mmap.mmap(-1, 1) for _ in range({limit} * 2 // 3 - 200 - mappings())]
+        for size in range(3, 13):
+            rows = [torch.ones(size, k).to("xla").softmax(0) for k in range(2, 8)]
+            assert torch.allclose(rows[0].cpu(), torch.tensor(1 / size))
+        assert 0 < cached() < 10
+        assert mappings() < {limit} * 2 // 3 + 200
+        """
     )

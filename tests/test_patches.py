@@ -28,6 +28,9 @@ def test_the_patches_are_still_needed():
         torch.manual_seed(123)
         assert torch.xla.initial_seed() != 123
         assert "xla" not in torch.utils._foreach_utils._get_foreach_kernels_supported_devices()
+        assert "xla" not in torch.utils._foreach_utils._get_fused_kernels_supported_devices()
+        from torch.optim.optimizer import _get_capturable_supported_devices
+        assert "xla" not in _get_capturable_supported_devices(supports_xla=False)
         import torch.distributed as dist, torch.distributed._functional_collectives as functional
         dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
         assert dist.group.WORLD.name() == "undefined"

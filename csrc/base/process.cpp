@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
+#include <fstream>
+#include <iterator>
 #include <mutex>
 
 namespace torch_pjrt {
@@ -16,5 +19,12 @@ void watch_for_forks() {
 }
 
 bool is_forked_child() { return forked.load(std::memory_order_relaxed); }
+
+Mappings count_mappings() {
+  int64_t limit = 0;
+  if (!(std::ifstream("/proc/sys/vm/max_map_count") >> limit)) limit = 65530;
+  std::ifstream regions("/proc/self/maps");
+  return {std::count(std::istreambuf_iterator<char>(regions), {}, '\n'), limit};
+}
 
 }  // namespace torch_pjrt

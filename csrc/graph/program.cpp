@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/process.h"
 #include "base/text.h"
 #include "base/timeline.h"
 #include "graph/metrics.h"
@@ -158,6 +159,27 @@ Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   return outcome;
 }
 
+void ProgramCache::evict_oldest() {
+  entries_.erase(std::ranges::min_element(entries_, {},
+                                          [](const auto& entry) { return entry.second.last_use; }));
+}
+
+// The CPU plugin maps three regions of memory for each of a program's kernels, and crashes when
+// Linux allows the process no more. That can take as few as thirty large programs.
+void ProgramCache::make_room_for_code(const Cut& cut) {
+  constexpr int64_t kMostPerOp = 64;
+  const auto count_spare = [] {
+    const auto [used, limit] = count_mappings();
+    return limit * 2 / 3 - used;
+  };
+  if (spare_mappings_ <= 0) {
+    while ((spare_mappings_ = count_spare()) <= 0 && !entries_.empty()) {
+      for (size_t count = entries_.size() / 8 + 1; count > 0; --count) evict_oldest();
+    }
+  }
+  for (const Node& node : cut.graph.nodes) spare_mappings_ -= kMostPerOp * node.pattern->length;
+}
+
 Program& ProgramCache::program_for(const Cut& cut) {
   static Counter& hits = counter("CachedCompile");
   static Counter& misses = counter("UncachedCompile");
@@ -169,14 +191,12 @@ Program& ProgramCache::program_for(const Cut& cut) {
     found->second.last_use = ++uses_;
     return found->second.program;
   }
-  Entry entry{Program(compiler_, cut, ScalarPlan(cut.graph.scalars, earlier), made_ + 1), ++uses_};
+  ScalarPlan plan(cut.graph.scalars, earlier);
+  make_room_for_code(cut);
+  Entry entry{Program(compiler_, cut, std::move(plan), made_ + 1), ++uses_};
   ++made_;
   ++(entry.program.is_from_disk() ? hits : misses);
-  if (entries_.size() >= capacity_) {
-    entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
-      return a.second.last_use < b.second.last_use;
-    }));
-  }
+  if (entries_.size() >= capacity_) evict_oldest();
   return entries_.insert_or_assign(std::move(key), std::move(entry)).first->second.program;
 }
 

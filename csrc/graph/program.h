@@ -88,8 +88,13 @@ class ProgramCache {
     uint64_t last_use;
   };
 
+  void evict_oldest();
+  void make_room_for_code(const Cut& cut);
+
   const Compiler& compiler_;
   size_t capacity_;
+  // A low estimate, since counting them is slow.
+  int64_t spare_mappings_ = 0;
   std::unordered_map<Words, Entry, HashWords> entries_;
   uint64_t uses_ = 0;
   int64_t made_ = 0;

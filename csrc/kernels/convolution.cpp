@@ -1,5 +1,6 @@
 // Float32 convolutions of one group, as products of the weights and the input's patches. The matrix
 // of patches has a row for each input channel and tap, and a column for each output pixel.
+#include <array>
 #include <atomic>
 #include <utility>
 #include <vector>
@@ -146,37 +147,54 @@ class Convolution {
   [[gnu::always_inline]] void for_each_group(Range some_rows, Range some_columns,
                                              const Limits& limits_of, const Whole& whole,
                                              const Single& single) const {
-    const int64_t taps = weight.plane;
-    const int64_t plane = input.plane;
-    const int64_t stride = pixels;
-    const int64_t* const tap_offsets = tap_offsets_.data();
-    float* const data = input.data;
-    for (int64_t j = 0; j < some_columns.size; j += kGroup) {
-      const int64_t image = (some_columns.start + j) / pixels;
-      const int64_t pixel = (some_columns.start + j) % pixels;
+    struct Group {
+      int64_t first;  // Where its first pixel's input is, but for the channel and the tap.
+      int64_t pixel;
+      // It is one vector for this many shifts by those, from the least on.
+      int64_t least_shift;
+      uint64_t shifts;
+    };
+    std::array<Group, kBlockDepth / kGroup> groups;
+    const int64_t count = some_columns.size / kGroup;
+    for (int64_t g = 0, image = some_columns.start / pixels, pixel = some_columns.start % pixels;
+         g < count; ++g) {
       const int64_t* const offsets = &pixel_offsets_[pixel];
       bool are_neighbours = true;
       for (int64_t lane = 1; lane < kGroup; ++lane)
         are_neighbours &= offsets[lane] == offsets[0] + lane;
       const Range limits = limits_of(image);
-      const int64_t first = offsets[0];
-      const int32_t* const masks = &inside_[pixel];
-      int64_t channel = input.at(image, some_rows.start / taps) - data;
-      for (int64_t i = 0, tap = some_rows.start % taps; i < some_rows.size; ++i) {
-        const int64_t start = channel + tap_offsets[tap];
-        const int32_t* const inside = masks + tap * stride;
-        if (are_neighbours && start + first >= limits.start &&
-            start + first + kGroup <= limits.end()) {
-          whole(i, j, data + start + first, inside);
-        } else {
-          for (int64_t lane = 0; lane < kGroup; ++lane) {
-            single(i, j + lane, inside[lane] != 0 ? data + start + offsets[lane] : nullptr);
-          }
+      const int64_t first = image * input.channels * input.plane + offsets[0];
+      const int64_t shifts = are_neighbours ? std::max<int64_t>(limits.size - kGroup + 1, 0) : 0;
+      groups[g] = {first, pixel, limits.start - first, static_cast<uint64_t>(shifts)};
+      pixel += kGroup;
+      if (pixel == pixels) {
+        pixel = 0;
+        ++image;
+      }
+    }
+    float* const data = input.data;
+    for (int64_t i = 0, channel = some_rows.start / weight.plane,
+                 tap = some_rows.start % weight.plane;
+         i < some_rows.size; ++i) {
+      const int64_t shift = channel * input.plane + tap_offsets_[tap];
+      const int32_t* const masks = &inside_[tap * pixels];
+      for (int64_t g = 0; g < count; ++g) {
+        const Group& group = groups[g];
+        const int32_t* const inside = masks + group.pixel;
+        if (static_cast<uint64_t>(shift - group.least_shift) < group.shifts) [[likely]] {
+          whole(i, g * kGroup, data + (group.first + shift), inside);
+          continue;
         }
-        if (++tap == taps) {
-          tap = 0;
-          channel += plane;
+        const int64_t* const offsets = &pixel_offsets_[group.pixel];
+        const int64_t start = group.first + shift - offsets[0];
+        for (int64_t lane = 0; lane < kGroup; ++lane) {
+          single(i, g * kGroup + lane,
+                 inside[lane] != 0 ? data + (start + offsets[lane]) : nullptr);
         }
+      }
+      if (++tap == weight.plane) {
+        tap = 0;
+        ++channel;
       }
     }
   }

@@ -8,12 +8,14 @@ namespace torch_pjrt::kernels {
 
 void register_convolution(const pjrt::Client& client);
 void register_grouped_convolution(const pjrt::Client& client);
+void register_pooling(const pjrt::Client& client);
 void register_product(const pjrt::Client& client);
 void register_reduction(const pjrt::Client& client);
 
 inline void register_kernels(const pjrt::Client& client) {
   register_convolution(client);
   register_grouped_convolution(client);
+  register_pooling(client);
   register_product(client);
   register_reduction(client);
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -83,10 +84,25 @@ Ops reduce_unrolled(const Ops& arrays, const Ops& identities, const Pooling& poo
   return best;
 }
 
+bool is_tuned(Op x) { return x.builder().host_kernels && x.dtype() == DType::kF32; }
+
+Ops tuned_max_pool(Op x, const Pooling& pooling) {
+  const Dims last = {x.rank() - 2, x.rank() - 1};
+  const Dims planes = {x.numel() / product(pick(x.dims(), last))};
+  const hlo::Window& window = pooling.window;
+  Dims config;
+  for (const Dims& each : {pooling.sizes, window.strides, window.low, window.window_dilation})
+    config = joined(config, pick(each, last));
+  const Dims dims = joined(planes, pick(pooling.output, last));
+  return hlo::custom_call({reshape(x, joined(planes, pick(x.dims(), last)))},
+                          {kMaxPoolKernel, config, {{DType::kF32, dims}, {DType::kI32, dims}}});
+}
+
 Results max_pool(Call& call) {
   constexpr int64_t kLargestUnrolled = 4;
   const Op x = call.widened("self");
   const Pooling pooling(call, x.dims(), call.result().dims);
+  if (is_tuned(x) && pooling.spatial == 2) return tuned_max_pool(x, pooling);
   hlo::Builder& builder = call.builder();
   const Ops arrays = {x, plane_positions(builder, x.dims(), pooling.leading)};
   const Ops identities = {lowest(builder, x.dtype()), highest(builder, DType::kI32)};
@@ -97,22 +113,27 @@ Results max_pool(Call& call) {
   return {best[0], best[1]};
 }
 
-// Combines each of `values` into the place in its plane that "indices" names.
-Op unpooled(Call& call, Op values, const hlo::Combine& combine) {
+// Puts each of `values` in the place in its plane that "indices" names, or adds it there.
+Op unpooled(Call& call, Op values, bool adds) {
   const int64_t planes = product(pick(values.dims(), range(0, values.rank() - spatial_rank(call))));
   const int64_t places = call.result().numel() / planes;
   const Dims rows = {planes, values.numel() / planes};
   const Op indices = call.checked_indices(reshape(call.tensor("indices"), rows), places);
-  return scatter(full(call.builder(), {values.dtype(), {planes, places}}, 0),
-                 coordinates_along(indices, 1), reshape(values, rows), combine);
+  const Type type{values.dtype(), {planes, places}};
+  if (adds && is_tuned(values)) {
+    return hlo::custom_call({reshape(values, rows), convert(indices, DType::kI32)},
+                            {kUnpoolKernel, {}, {type}})[0];
+  }
+  return scatter(full(call.builder(), type, 0), coordinates_along(indices, 1),
+                 reshape(values, rows), adds ? hlo::Combine(std::plus<>()) : overwrite);
 }
 
-Op sum_unpooled(Call& call) { return unpooled(call, call.widened(0), std::plus<>()); }
+Op sum_unpooled(Call& call) { return unpooled(call, call.widened(0), true); }
 
 Op max_pool_backward(Call& call) {
   const Op grad = call.widened("grad_output");
   const Pooling pooling(call, call.result().dims, grad.dims());
-  if (!pooling.tiles()) return sum_unpooled(call);
+  if (is_tuned(grad) || !pooling.tiles()) return sum_unpooled(call);
   return select(eq(spread_over_tiles(call.tensor("indices", DType::kI32), pooling, -1),
                    plane_positions(call.builder(), pooling.input, pooling.leading)),
                 spread_over_tiles(grad, pooling, 0), 0);
@@ -170,7 +191,7 @@ void add_pooling(Table& table) {
       "fractional_max_pool2d_backward fractional_max_pool3d_backward",
       sum_unpooled);
   table.add("max_unpool2d max_unpool3d",
-            [](Call& call) { return unpooled(call, call.tensor(0), overwrite); });
+            [](Call& call) { return unpooled(call, call.tensor(0), false); });
   table.add("avg_pool2d avg_pool3d", avg_pool);
   table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward);
 }

@@ -1,6 +1,6 @@
 """Every change made to PyTorch itself, where it offers no hook.
 
-None affects another device. tests/test_patches.py fails for each once PyTorch no longer needs it.
+None affects another device. Of those that fill a gap, tests/test_patches.py tells when it has closed.
 """
 
 import functools

@@ -1,0 +1,104 @@
+// Float32 max pooling, on arrays of planes. XLA's windows and scatters are slow scalar loops.
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/gemm.h"
+#include "kernels/kernels.h"
+#include "ops/kernel_names.h"
+
+namespace torch_pjrt::kernels {
+namespace {
+
+// An element here takes about as long as this many multiplications in a product.
+constexpr int64_t kElementCost = 32;
+
+void for_each_plane(const pjrt::HostCall& call, int64_t planes, int64_t size,
+                    const std::function<void(int64_t)>& work) {
+  const int64_t threads = threads_for(call, planes * size * kElementCost);
+  call.in_parallel(threads, [&](int64_t thread) {
+    const Range own = Range::part(thread, threads, planes);
+    for (int64_t plane = own.start; plane < own.end(); ++plane) work(plane);
+  });
+}
+
+// The places in a plane that each window covers, with repeats where it reaches into the padding.
+// They are by tap, then by window, so that the loop over windows has no dependence.
+std::vector<int32_t> window_places(const pjrt::HostCall& call) {
+  const std::span<const int64_t> config = call.config();
+  const auto along = [&](int axis, int64_t window, int64_t tap) {
+    const int64_t size = call.operand(0).dims[1 + axis];
+    const int64_t dilation = config[6 + axis];
+    int64_t place = window * config[2 + axis] - config[4 + axis] + tap * dilation;
+    while (place < 0) place += dilation;
+    while (place >= size) place -= dilation;
+    return std::max<int64_t>(place, 0);
+  };
+  const std::span<const int64_t> windows = call.result(0).dims;
+  std::vector<int32_t> places;
+  std::vector<int64_t> columns(windows[2]);
+  for (int64_t tap = 0; tap < config[0] * config[1]; ++tap) {
+    for (int64_t j = 0; j < windows[2]; ++j) columns[j] = along(1, j, tap % config[1]);
+    for (int64_t i = 0; i < windows[1]; ++i) {
+      const int64_t row = along(0, i, tap / config[1]) * call.operand(0).dims[2];
+      for (int64_t column : columns) places.push_back(static_cast<int32_t>(row + column));
+    }
+  }
+  return places;
+}
+
+TORCH_PJRT_VECTORIZED void pool_plane(const float* __restrict input,
+                                      std::span<const int32_t> places, int64_t count,
+                                      float* __restrict best, int32_t* __restrict chosen) {
+  std::copy_n(places.data(), count, chosen);
+  for (int64_t i = 0; i < count; ++i) best[i] = input[chosen[i]];
+  for (const int32_t* tap = places.data() + count; tap != places.data() + places.size();
+       tap += count) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int32_t place = tap[i];
+      const float value = input[place];
+      const bool wins =
+          (static_cast<int>(value > best[i]) | static_cast<int>(std::isnan(value))) != 0;
+      chosen[i] = wins ? place : chosen[i];
+      best[i] = wins ? value : best[i];
+    }
+  }
+}
+
+// ([plane, row, column]) -> the maxima and their places. The configuration is the window's size,
+// stride, padding and dilation, two numbers each.
+void max_pool(const pjrt::HostCall& call) {
+  const pjrt::HostArray input = call.operand(0);
+  const int64_t size = input.dims[1] * input.dims[2];
+  const int64_t count = call.result(0).dims[1] * call.result(0).dims[2];
+  const std::vector<int32_t> places = window_places(call);
+  auto* const best = static_cast<float*>(call.result(0).data);
+  auto* const chosen = static_cast<int32_t*>(call.result(1).data);
+  for_each_plane(call, input.dims[0], std::ssize(places), [&](int64_t plane) {
+    pool_plane(static_cast<const float*>(input.data) + plane * size, places, count,
+               best + plane * count, chosen + plane * count);
+  });
+}
+
+// ([plane, value], their places, which are in range) -> [plane, place], the sums.
+void unpool(const pjrt::HostCall& call) {
+  const int64_t count = call.operand(0).dims[1];
+  const int64_t size = call.result(0).dims[1];
+  const auto* const values = static_cast<const float*>(call.operand(0).data);
+  const auto* const places = static_cast<const int32_t*>(call.operand(1).data);
+  auto* const sums = static_cast<float*>(call.result(0).data);
+  for_each_plane(call, call.result(0).dims[0], size, [&](int64_t plane) {
+    std::fill_n(sums + plane * size, size, 0.0F);
+    for (int64_t i = plane * count; i < (plane + 1) * count; ++i)
+      sums[plane * size + places[i]] += values[i];
+  });
+}
+
+}  // namespace
+
+void register_pooling(const pjrt::Client& client) {
+  pjrt::register_host_function<max_pool>(client, ops::kMaxPoolKernel);
+  pjrt::register_host_function<unpool>(client, ops::kUnpoolKernel);
+}
+
+}  // namespace torch_pjrt::kernels
