@@ -14,7 +14,7 @@ PROGRAM = """
         y = function(*inputs)
         results.extend([y, *torch.autograd.grad(y, inputs, torch.randn(y.shape).to("xla"))])
 
-    add(lambda x, w: F.conv2d(x, w, stride=(1, 2), padding=1, groups=2), (7, 4, 30, 30), (6, 2, 3, 3))
+    add(lambda x, w: F.conv2d(x, w, None, (1, 2), 1, groups=2), (7, 4, 30, 30), (6, 2, 3, 3))
     add(lambda x, w: F.conv2d(x, w, padding=1), (9, 140, 7, 7), (70, 140, 3, 3))
     add(lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1), (2, 5, 9, 8), (5, 3, 3, 3))
     add(lambda x: F.max_pool2d(x.round(), 3, 2, 1, (1, 2), ceil_mode=True), (9, 40, 23, 30))

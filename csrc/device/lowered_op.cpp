@@ -64,14 +64,17 @@ bool has_unusual_scalar(const Recipe& recipe, const Arguments& arguments) {
 // No signature shows how the operands overlap, so the CPU is asked whenever they do.
 void check_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
                    const ops::Traits& traits, const Recipe& recipe, const Arguments& arguments) {
+  const auto storage_at = [&](size_t i) {
+    return arguments.tensors[i]->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  };
   bool writes_input = false;
   for (size_t written : recipe.writes) {
     if (written >= arguments.tensors.size()) continue;
-    for (size_t read : recipe.reads) {
+    for (size_t read = 0; read < arguments.tensors.size(); ++read) {
       const at::Tensor& target = *arguments.tensors[written];
       const at::Tensor& source = *arguments.tensors[read];
-      if (read == written || !target.is_alias_of(source)) continue;
-      if (has_partial_overlap(target, source)) {
+      if (read == written || storage_at(written) != storage_at(read)) continue;
+      if (!recipe.resizes.empty() || has_partial_overlap(target, source)) {
         probe_overlap(op, values, traits);
         return;
       }

@@ -91,6 +91,12 @@ Op log_add_exp(Op a, Op b) {
   return select(eq(a, b), a + std::log(2.0), maximum(a, b) + log1p(exp(-abs(a - b))));
 }
 
+// In float64, as on the CPU, since the gradient exponentiates any error.
+Op log_running_sum(Call& call) {
+  const Op x = at_least_1d(call.tensor("self", DType::kF64));
+  return scan(x, lowest(call.builder(), x.dtype()), call.axis("dim", x.rank()), log_add_exp);
+}
+
 // Of equal extremes the last is reported, and NaN is more extreme than any number.
 Results running_extreme(Call& call) {
   const bool largest = call.is_named("max");
@@ -128,7 +134,7 @@ void add_reductions(Table& table) {
             {.complex = true, .fixed = {"ord", "p"}});
   table.add("cumsum", running(std::plus<>(), 0), complex);
   table.add("cumprod", running(std::multiplies<>(), 1), complex);
-  table.add("_logcumsumexp", running(log_add_exp, -HUGE_VAL));
+  table.add("_logcumsumexp", log_running_sum);
   table.add("_cummax_helper _cummin_helper", running_extreme);
 }
 

@@ -1,6 +1,6 @@
 """Every change made to PyTorch itself, where it offers no hook.
 
-None affects another device. Of those that fill a gap, tests/test_patches.py tells when it has closed.
+None affects another device. tests/test_patches.py tells when PyTorch has closed a gap itself.
 """
 
 import functools

@@ -4,6 +4,8 @@ Each table maps a reason to the entries it holds for: `name`, or `name:dtype` fo
 """
 
 WRONG = {
+    "Over a single feature the weight's gradient is zero, and the CPU's is rounding noise": """
+        native_layer_norm:float32 nn.functional.layer_norm:float32""",
     "There are no sparse tensors": "to_sparse sparse.sampled_addmm sparse.mm.reduce",
     "There is no complex32": "chalf complex:float16 view_as_complex:float16",
     "Of equal elements another is chosen, which PyTorch leaves open": """
@@ -17,7 +19,7 @@ FALLS_BACK = {
     "LAPACK's singular value decomposition, whose signs no other algorithm would give": """
         svd svd_lowrank pca_lowrank pinverse norm.nuc linalg.svd linalg.svdvals linalg.cond
         linalg.matrix_norm linalg.matrix_rank linalg.pinv linalg.pinv.singular linalg.lstsq
-        linalg.lstsq.grad_oriented""",
+        linalg.lstsq.grad_oriented linalg.norm linalg.norm.subgradients_at_zero""",
     "LAPACK's eigenvalues, likewise": """
         linalg.eig linalg.eigvals linalg.eigh linalg.eigvalsh linalg.matrix_rank.hermitian
         linalg.pinv.hermitian""",

@@ -61,8 +61,6 @@ def into(op, arguments, like):
     device = next((each.device for each in tensors_in(arguments)), kwargs.get("device"))
     out = [torch.empty(y.shape, dtype=y.dtype, device=device) for y in tensors_in(like)]
     op(*args, **kwargs, out=out[0] if isinstance(like, torch.Tensor) else tuple(out))
-    if op.name.startswith("fft.ihfft") and str(device) == "cpu":  # It gets out= wrong.
-        return [each.copy_(y.detach()) for each, y in zip(out, tensors_in(like), strict=True)]
     return out
 
 
@@ -82,7 +80,8 @@ def add_sample(comparisons, op, label, sample, every_form):
     actual, expected, is_random = outcome
     if op.inplace_variant and not sample.broadcasts_input:
         comparisons.add(f"{label}, in place", lambda given: in_place(op, given), *both, values)
-    if op.supports_out:
+    # Along one axis, PyTorch's own ihfftn leaves out= unwritten on every device.
+    if op.supports_out and op.name not in ("fft.ihfft2", "fft.ihfftn"):
         comparisons.add(f"{label}, out=", lambda given: into(op, given, expected), *both, values)
     comparisons.add(
         f"{label}, gradients",
