@@ -52,7 +52,7 @@ at::Tensor for_the_device(const at::Tensor& tensor) {
 
 void Growth::set_length(int64_t length) {
   if (length == 0 && length_.load(std::memory_order_relaxed) == 0) return;
-  count += static_cast<int>(length != 0) - static_cast<int>(length_.exchange(length) != 0);
+  count_ += static_cast<int>(length != 0) - static_cast<int>(length_.exchange(length) != 0);
 }
 
 void watch_append(const torch::jit::Stack& stack) {

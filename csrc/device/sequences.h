@@ -17,7 +17,7 @@ class Growth {
   Growth& operator=(const Growth&) = delete;
   ~Growth() { set_length(0); }
 
-  static bool exists() { return count.load(std::memory_order_relaxed) != 0; }
+  static bool exists() { return count_.load(std::memory_order_relaxed) != 0; }
   // Zero unless the storage holds a growing sequence, or something of its size.
   int64_t length() const { return length_; }
   void set_length(int64_t length);
@@ -25,7 +25,7 @@ class Growth {
   std::atomic<bool> was_appended_to = false;
 
  private:
-  static inline std::atomic<int64_t> count = 0;
+  static inline std::atomic<int64_t> count_ = 0;
   std::atomic<int64_t> length_ = 0;
 };
 

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import known
+import torch
 from selection import listed
-from test_op_db import DTYPES, entries
+from test_op_db import entries
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 HEADING = "## Coverage\n"
+DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.float64)
 TABLES = {
     "Not the CPU's result": known.WRONG,
     "Right, but by the CPU fallback": known.FALLS_BACK,
