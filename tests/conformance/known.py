@@ -11,7 +11,7 @@ WRONG = {
     "Of equal elements another is chosen, which PyTorch leaves open": """
         kthvalue:int64 kthvalue:uint8 topk:int64 topk:uint8 topk:bfloat16
         mode:int64 mode:uint8 mode:bool mode:bfloat16 mode:float16
-        sort:bool sort:bfloat16 sort:float16 sort:uint8 argsort:bool""",
+        sort:bool sort:bfloat16 sort:float16 sort:uint8 argsort:bool argsort:bfloat16""",
     "A softmax of large scores magnifies one rounding of them": """
         nn.functional.multi_head_attention_forward:bfloat16""",
     "The CPU rounds coordinates to the half type, and the device keeps float32": """
