@@ -184,8 +184,9 @@ void Engine::send(GroupId id, int64_t peer, const Envelope& envelope, const void
   Mailbox& mailbox = group->mailboxes[peer];
   if (peer == group->rank) return mailbox.deliver(std::move(message));
   if (group->links[peer]->check_peer_left()) {
-    group->fail(
-        *group->obstacle({.title = [] { return "a send"; }, .needed = [&] { return Dims{peer}; }}));
+    const auto obstacle =
+        group->obstacle({.title = [] { return "a send"; }, .needed = [&] { return Dims{peer}; }});
+    if (obstacle) group->fail(*obstacle);
     group->check();
   }
   drain_outboxes(lock, *group, kMostUnsentBytes);
