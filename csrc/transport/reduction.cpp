@@ -43,8 +43,8 @@ WIDEST_VECTORS void fold(Sources sources, std::span<std::byte> out, Combine comb
     const size_t length = std::min(kBlock, count - start);
     const Stored* first = source(0) + start;
     if (sources.size() == 1) {
-      // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers, which are to keep their
       // sign.
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers, and keep their sign.
       for (size_t i = 0; i < length; ++i) sums[i] = Math(first[i]);
     } else {
       const Stored* second = source(1) + start;
