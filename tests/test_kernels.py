@@ -17,7 +17,8 @@ PROGRAM = """
     add(lambda x, w: F.conv2d(x, w, None, (1, 2), 1, groups=2), (7, 4, 30, 30), (6, 2, 3, 3))
     add(lambda x, w: F.conv2d(x, w, padding=1), (9, 140, 7, 7), (70, 140, 3, 3))
     add(lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1), (2, 5, 9, 8), (5, 3, 3, 3))
-    add(lambda x: F.max_pool2d(x.round(), 3, 2, 1, (1, 2), ceil_mode=True), (9, 40, 23, 30))
+    with_ties = lambda x: x.round().detach() + (x - x.detach())
+    add(lambda x: F.max_pool2d(with_ties(x), 3, 2, 1, (1, 2), ceil_mode=True), (9, 40, 23, 30))
     add(lambda a, b: a @ b, (1200, 1030), (1030, 70))
     for _ in range(8):
         rank, size = random.randint(1, 3), lambda most: random.randint(1, most)
