@@ -60,12 +60,14 @@ bool has_partial_overlap(const at::Tensor& written, const at::Tensor& other) {
 
 at::Tensor AliasedStandIns::operator()(const at::Tensor& tensor,
                                        const c10::Argument& /*argument*/) {
+  at::Tensor& view = views_[tensor.unsafeGetTensorImpl()];
+  if (view.defined()) return view;
   at::Tensor& bytes = copies_[tensor.storage().unsafeGetStorageImpl()];
   if (!bytes.defined()) {
     const Type whole{DType::kU8, {static_cast<int64_t>(tensor.storage().nbytes())}};
     bytes = copy_(tensor_over(tensor.storage(), graph::Geometry::contiguous(whole)));
   }
-  at::Tensor view = at::empty({0}, tensor.options().device(at::kCPU));
+  view = at::empty({0}, tensor.options().device(at::kCPU));
   view.set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());

@@ -54,6 +54,8 @@ class AliasedStandIns {
  private:
   at::Tensor (*copy_)(const at::Tensor&);
   std::map<const c10::StorageImpl*, at::Tensor> copies_;
+  // A tensor that is passed twice has one stand-in, so that resizing it shows in both places.
+  std::map<const c10::TensorImpl*, at::Tensor> views_;
 };
 
 // Throws unless `tensor`, which is not on the xla device, may be mixed with tensors that are.
