@@ -5,10 +5,12 @@ import warnings
 import pytest
 import torch
 from support import counter, same
+from support.fresh import in_fresh_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no xla lowering")
 
 
+@in_fresh_process()  # Any earlier test may have had the one warning.
 def test_a_fallback_is_counted_and_warns_once_at_the_users_line():
     x = torch.rand(4)
     with warnings.catch_warnings(record=True) as caught:
