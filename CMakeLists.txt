@@ -48,6 +48,8 @@ endfunction()
 sources_in(core_sources base pjrt hlo graph debug ops transport)
 add_library(core OBJECT ${core_sources})
 target_include_directories(core SYSTEM PRIVATE "${PLUGIN_DIR}/include")
+target_precompile_headers(core PRIVATE <algorithm> <chrono> <cmath> <deque> <functional> <map>
+                          <memory> <mutex> <optional> <span> <sstream> <unordered_map> <variant>)
 set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 sources_in(torch_sources kernels device distributed python)

@@ -111,6 +111,8 @@ graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments
     bound.targets.back().fit(values[bound.targets.size() - 1]);
   }
   if (recipe.writes.empty()) return nullptr;
+  pattern.concatenates = bound.lowering->traits.concatenates && !bound.targets[0].conjugated &&
+                         !bound.targets[0].negated;
   bound.reads = recipe.reads;
   pattern.emit = std::move(bound);
   return std::make_shared<const graph::Template>(std::move(pattern));

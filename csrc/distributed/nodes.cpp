@@ -158,6 +158,7 @@ graph::TemplatePtr collective_template(GroupId group, int64_t rank,
   Words config = {group};
   collective.append_to(config);
   return cached(name_of(collective.kind), config, std::move(arrays), [&](graph::Template& pattern) {
+    pattern.group = group;
     const bool in_place = collective.is_in_place(rank);
     const auto kind = static_cast<int64_t>(collective.kind);
     const Type output = joined_type(pattern.results, collective.dtype);

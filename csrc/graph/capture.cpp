@@ -2,63 +2,18 @@
 
 #include <algorithm>
 #include <deque>
-#include <limits>
 #include <map>
 #include <utility>
 
 #include "base/text.h"
-#include "hlo/elementwise.h"
+#include "graph/body.h"
+#include "graph/storage_templates.h"
 
 namespace torch_pjrt::graph {
 namespace {
 
-// The family of the scalars whose bits are the number of a random draw.
-constexpr uint32_t kRandomDraw = std::numeric_limits<uint32_t>::max();
-
 thread_local Capture* capturing = nullptr;
 std::atomic<int64_t> generation = 0;
-
-// A captured graph, as the body of a template.
-struct Body {
-  // An input is one of the template's operands, or one of its scalars.
-  struct Source {
-    size_t position;
-    std::optional<DType> scalar_dtype;
-  };
-
-  hlo::Ops emit(Emission& emission, const hlo::Ops& operands, const hlo::Ops& scalars) const {
-    hlo::Ops inputs;
-    for (const auto& [position, dtype] : sources) {
-      inputs.push_back(dtype ? convert(scalars[position], *dtype) : operands[position]);
-    }
-    const auto scalar_at = [&](size_t position) {
-      const Scalar& scalar = graph.scalars[position];
-      return scalar.family == kRandomDraw ? scalars[first_key + scalar.bits]
-                                          : constant_of(emission.builder, scalar);
-    };
-    return graph.emit(emission, inputs, scalar_at, outputs);
-  }
-
-  void abandon(const std::string& reason) const {
-    for (const Node& node : graph.nodes) {
-      if (node.pattern->abandon) node.pattern->abandon(reason);
-    }
-  }
-
-  Graph graph;
-  std::vector<Source> sources;
-  std::vector<Ref> outputs;
-  size_t first_key = 0;
-};
-
-// Gives each result a node of its own, which also reads it as the type that is wanted.
-TemplatePtr identity_template(const std::vector<Geometry>& arrays) {
-  return std::make_shared<const Template>(Template{
-      .name = "results",
-      .operands = arrays,
-      .results = arrays,
-      .emit = [](Emission&, const hlo::Ops& operands, const hlo::Ops&) { return operands; }});
-}
 
 }  // namespace
 
@@ -89,7 +44,7 @@ void Capture::add_scalar(Storage& storage, DType dtype) {
   scalars_.push_back(add_placeholder(storage, {dtype, {}}));
 }
 
-Scalar Capture::draw_random_key() { return {.bits = random_keys_++, .family = kRandomDraw}; }
+Scalar Capture::draw_random_key() { return {.bits = random_keys_++, .family = Body::kRandomDraw}; }
 
 bool Capture::is_changed(Storage& storage) {
   return tape_.contents_of(storage).value.get() != first_values_.at(&storage);
@@ -97,15 +52,14 @@ bool Capture::is_changed(Storage& storage) {
 
 Capture::Captured Capture::finish(const std::string& name, const std::vector<Result>& results) {
   Template pattern{.name = name};
-  std::vector<Place> from;
-  std::vector<Place> to;
   std::deque<Storage> kept;
   for (const auto& [storage, type] : results) {
-    pattern.results.push_back(Geometry::contiguous(type));
-    from.push_back({storage, 0});
-    to.push_back({&kept.emplace_back(type.bytes(), tape_), 0});
+    // Each result gets a node of its own, which also reads it as the type that is wanted.
+    const Geometry& array = pattern.results.emplace_back(Geometry::contiguous(type));
+    const Place from{storage, 0};
+    const Place to{&kept.emplace_back(type.bytes(), tape_), 0};
+    tape_.record(copy_template(array, array), {&from, 1}, {}, {&to, 1});
   }
-  tape_.record(identity_template(pattern.results), from, {}, to);
   Cut cut;
   tape_.cut([&](Cut taken) { cut = std::move(taken); });
   cut.outputs.clear();
@@ -136,7 +90,8 @@ Capture::Captured Capture::finish(const std::string& name, const std::vector<Res
   body->graph = std::move(cut.graph);
 
   pattern.emit = std::bind_front(&Body::emit, body);
-  pattern.length = std::ssize(body->graph.nodes);
+  pattern.body = body;
+  pattern.length = std::max<int64_t>(std::ssize(body->graph.nodes) - std::ssize(results), 1);
   if (std::ranges::any_of(body->graph.nodes,
                           [](const Node& node) { return node.pattern->abandon != nullptr; })) {
     pattern.abandon = std::bind_front(&Body::abandon, body);

@@ -1,6 +1,7 @@
 // Turns StableHLO text into executables, by way of the disk cache if there is one.
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "graph/disk_cache.h"
@@ -13,6 +14,8 @@ struct CompileOptions {
   bool host_kernels = false;
   // Whether the text says which line recorded each op.
   bool source_lines = false;
+  // About the most ops that are compiled together.
+  size_t longest_stage = std::numeric_limits<size_t>::max();
 };
 
 struct Compiler {

@@ -58,22 +58,10 @@ std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
   return effects;
 }
 
-// Adds the nodes that feed an output or a node that is already live.
 void mark_live(const Cut& cut, std::vector<bool>& live) {
-  const Graph& graph = cut.graph;
-  std::vector<bool> needed(graph.result_count);
-  for (const Cut::Output& output : cut.outputs) {
-    if (!is_input(output.ref)) needed[output.ref] = true;
-  }
-  for (size_t i = graph.nodes.size(); i-- > 0;) {
-    const Node& node = graph.nodes[i];
-    for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
-      live[i] = live[i] || needed[ref];
-    if (!live[i]) continue;
-    for (Ref ref : graph.operands_of(node)) {
-      if (!is_input(ref)) needed[ref] = true;
-    }
-  }
+  std::vector<Ref> outputs;
+  for (const Cut::Output& output : cut.outputs) outputs.push_back(output.ref);
+  cut.graph.mark_live(outputs, live);
 }
 
 bool can_donate(const Cut::Input& input, const Cut::Output& output) {

@@ -74,6 +74,31 @@ Ref Graph::append(TemplatePtr pattern, std::span<const Ref> node_operands,
   return std::exchange(result_count, nodes.back().end_result());
 }
 
+size_t Graph::maker_of(Ref ref) const {
+  return std::ranges::upper_bound(nodes, ref, {}, &Node::first_result) - nodes.begin() - 1;
+}
+
+const Type& Graph::result(Ref ref) const {
+  const Node& node = nodes[maker_of(ref)];
+  return node.pattern->results[ref - node.first_result].stored;
+}
+
+void Graph::mark_live(std::span<const Ref> outputs, std::vector<bool>& live) const {
+  std::vector<bool> needed(result_count);
+  for (Ref ref : outputs) {
+    if (!is_input(ref)) needed[ref] = true;
+  }
+  for (size_t i = nodes.size(); i-- > 0;) {
+    const Node& node = nodes[i];
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
+      live[i] = live[i] || needed[ref];
+    if (!live[i]) continue;
+    for (Ref ref : operands_of(node)) {
+      if (!is_input(ref)) needed[ref] = true;
+    }
+  }
+}
+
 hlo::Ops Graph::emit(Emission& emission, const hlo::Ops& inputs,
                      const std::function<hlo::Op(size_t)>& scalar_at,
                      const std::vector<Ref>& outputs) const {

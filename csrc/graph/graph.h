@@ -33,6 +33,12 @@ struct Graph {
     return std::span(scalars).subspan(node.first_scalar, node.scalar_count);
   }
 
+  // The position of the node that makes a result, and the array in which that is stored.
+  size_t maker_of(Ref ref) const;
+  const Type& result(Ref ref) const;
+  // Adds the nodes that feed an output or a node that is already live.
+  void mark_live(std::span<const Ref> outputs, std::vector<bool>& live) const;
+
   // Writes every node, given a value for each input and a way to get each scalar of the pool.
   hlo::Ops emit(Emission& emission, const hlo::Ops& inputs,
                 const std::function<hlo::Op(size_t)>& scalar_at,

@@ -1,114 +1,84 @@
 #include "graph/program.h"
 
 #include <algorithm>
-#include <map>
-#include <tuple>
 #include <utility>
 
 #include "base/process.h"
 #include "base/text.h"
 #include "base/timeline.h"
 #include "graph/metrics.h"
-#include "hlo/arrays.h"
 
 namespace torch_pjrt::graph {
 namespace {
 
-void release_donated(const Cut& cut) {
-  static Counter& donated = counter("DonatedInputs");
-  static Counter& overwritten = counter("DonatedUnreadInputs");
-  static Counter& bytes = counter("DonatedBytes");
-  for (const Cut::Input& input : cut.inputs) {
-    if (!input.donated_to) continue;
-    ++(input.read ? donated : overwritten);
-    bytes += input.value->type->bytes();
-    input.value->buffer.reset();
+// The buffers of one run.
+class Slots {
+ public:
+  Slots(const Cut& cut, const std::vector<int64_t>& bytes)
+      : cut_(cut), bytes_(bytes), made_(bytes.size() - cut.inputs.size()) {}
+
+  pjrt::Buffer& operator[](size_t slot) {
+    return is_input(slot) ? cut_.inputs[slot].value->buffer : made_[slot - cut_.inputs.size()];
   }
+
+  void advance(const Stage& stage, std::vector<pjrt::Buffer> results) {
+    for (size_t slot : stage.donated) {
+      if (is_input(slot)) count_donation(slot);
+      (*this)[slot].reset();
+    }
+    for (size_t i = 0; i < stage.writes.size(); ++i) {
+      pjrt::count_as_used(results[i], bytes_[stage.writes[i]]);
+      (*this)[stage.writes[i]] = std::move(results[i]);
+    }
+    for (size_t slot : stage.finished) {
+      if (!is_input(slot) || cut_.inputs[slot].donatable) (*this)[slot].reset();
+    }
+  }
+
+  std::vector<pjrt::Buffer> take_outputs() {
+    made_.resize(cut_.outputs.size());
+    return std::move(made_);
+  }
+
+ private:
+  bool is_input(size_t slot) const { return slot < cut_.inputs.size(); }
+
+  void count_donation(size_t slot) const {
+    static Counter& donated = counter("DonatedInputs");
+    static Counter& overwritten = counter("DonatedUnreadInputs");
+    static Counter& bytes = counter("DonatedBytes");
+    ++(cut_.inputs[slot].read ? donated : overwritten);
+    bytes += bytes_[slot];
+  }
+
+  const Cut& cut_;
+  const std::vector<int64_t>& bytes_;
+  std::vector<pjrt::Buffer> made_;
+};
+
+std::exception_ptr error_in(const pjrt::Client& client, const pjrt::Buffer& error_word,
+                            const std::vector<std::exception_ptr>& errors) {
+  int32_t word = 0;
+  client.download(error_word, {DType::kI32, {}}, 0, std::as_writable_bytes(std::span(&word, 1)));
+  return word == 0 ? nullptr : errors.at(word - 1);
 }
 
 }  // namespace
 
-ScalarPlan::ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* earlier) {
-  // Relatives share an input if they are equal now and were treated alike before.
-  using Kinship = std::tuple<uint32_t, DType, int64_t, std::optional<size_t>, int64_t>;
-  std::map<Kinship, size_t> shared;
-  for (size_t i = 0; i < scalars.size(); ++i) {
-    const Scalar& scalar = scalars[i];
-    const Use before = earlier != nullptr ? earlier->uses_[i] : Use{.constant = scalar.bits};
-    if (!scalar.moves && !before.input && before.constant == scalar.bits) {
-      uses_.push_back(before);
-      continue;
-    }
-    size_t input = sources_.size();
-    if (scalar.family != 0) {
-      const Kinship kin{scalar.family, scalar.dtype, scalar.bits, before.input, before.constant};
-      input = shared.try_emplace(kin, input).first->second;
-    }
-    if (input == sources_.size()) sources_.push_back(i);
-    uses_.push_back({.input = input});
-  }
-}
-
-bool ScalarPlan::fits(const std::vector<Scalar>& scalars) const {
-  for (size_t i = 0; i < scalars.size(); ++i) {
-    if (!fits(scalars, i)) return false;
-  }
-  return true;
-}
-
-bool ScalarPlan::fits(const std::vector<Scalar>& scalars, size_t position) const {
-  const Use& use = uses_[position];
-  return scalars[position].bits == (use.input ? scalars[sources_[*use.input]].bits : use.constant);
-}
-
-ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options) {
-  const std::vector<Scalar>& scalars = cut.graph.scalars;
-  Emission emission;
-  emission.builder.host_kernels = options.host_kernels;
-  emission.source_lines = options.source_lines;
-  hlo::Builder& builder = emission.builder;
-  hlo::Ops inputs;
-  for (const Cut::Input& input : cut.inputs) {
-    inputs.push_back(builder.parameter(*input.value->type, input.donated_to));
-  }
-  hlo::Ops moving;
-  for (size_t source : plan.sources()) {
-    moving.push_back(builder.parameter({scalars[source].dtype, {}}));
-  }
-  const auto scalar_at = [&](size_t position) {
-    const std::optional<size_t> input = plan.input_for(position);
-    return input ? moving[*input] : constant_of(builder, scalars[position]);
-  };
-  std::vector<Ref> refs;
-  for (const Cut::Output& output : cut.outputs) refs.push_back(output.ref);
-  hlo::Ops results = cut.graph.emit(emission, inputs, scalar_at, refs);
-  for (size_t i = 0; i < results.size(); ++i) {
-    results[i] = reshape(results[i], cut.outputs[i].value->type->dims);
-  }
-  if (emission.error_word) results.push_back(emission.error_word);
-  return {builder.finish(results), std::move(emission.errors)};
-}
-
-Program::Program(const Compiler& compiler, const Cut& cut, ScalarPlan plan, int64_t number)
+Program::Program(Executables& executables, const Cut& cut, ScalarPlan plan, int64_t number)
     : number_(number), plan_(std::move(plan)), scalar_inputs_(plan_.sources().size()) {
   const Stopwatch stopwatch;
-  ProgramText text = write_program(cut, plan_, compiler.options);
-  errors_ = std::move(text.errors);
+  stages_ = divide_into_stages(cut, plan_, executables.compiler().options);
   try {
-    Compiler::Compiled compiled = compiler.compile(text.stablehlo);
-    executable_ = std::move(compiled.executable);
-    is_from_disk_ = compiled.is_from_disk;
+    executables_ = executables.find_or_compile(stages_.stages);
   } catch (const pjrt::Error& error) {
     throw pjrt::Error(cat("XLA failed to compile a program of ", cut.graph.nodes.size(),
                           " ops, ending in ", cut.graph.nodes.back().pattern->name, ": ",
                           error.what()));
   }
-  bytes_needed_ = compiler.client.scratch_bytes(executable_);
-  metric("ScratchBytes").add(bytes_needed_);
-  for (const Cut::Output& output : cut.outputs) bytes_needed_ += output.value->type->bytes();
-  for (const Cut::Input& input : cut.inputs) {
-    if (input.donated_to) bytes_needed_ -= input.value->type->bytes();
-  }
+  for (Stage& stage : stages_.stages) std::string().swap(stage.text.stablehlo);
+  is_from_disk_ = std::ranges::all_of(executables_, &Compiler::Compiled::is_from_disk);
+  measure_memory(executables.compiler().client, cut);
   const int64_t nanoseconds = stopwatch.nanoseconds();
   seconds_to_make_ = static_cast<double>(nanoseconds) / 1e9;
   if (!is_from_disk_) {
@@ -120,6 +90,46 @@ Program::Program(const Compiler& compiler, const Cut& cut, ScalarPlan plan, int6
           cut.inputs, [](const Cut::Input& input) { return input.read && input.donated_to; }));
 }
 
+void Program::measure_memory(const pjrt::Client& client, const Cut& cut) {
+  std::vector<int64_t> bytes = stages_.slot_bytes;
+  int64_t growth = 0;
+  int64_t most_scratch = 0;
+  int64_t between = 0;  // The part of the growth that is no output.
+  const auto is_between = [&](size_t slot) {
+    return slot >= cut.inputs.size() + cut.outputs.size();
+  };
+  const auto release = [&](size_t slot) {
+    growth -= bytes[slot];
+    between -= is_between(slot) ? bytes[slot] : 0;
+    bytes[slot] = 0;
+  };
+  for (size_t i = 0; i < executables_.size(); ++i) {
+    const Stage& stage = stages_.stages[i];
+    std::ranges::for_each(stage.donated, release);
+    for (size_t slot : stage.writes) {
+      growth += bytes[slot];
+      between += is_between(slot) ? bytes[slot] : 0;
+    }
+    const int64_t scratch = client.scratch_bytes(executables_[i]->executable);
+    bytes_needed_ = std::max(bytes_needed_, growth + scratch);
+    most_scratch = std::max(most_scratch, between + scratch);
+    for (size_t slot : stage.finished) {
+      if (is_between(slot)) release(slot);
+    }
+  }
+  metric("ScratchBytes").add(most_scratch);
+}
+
+void Program::upload_scalars(const pjrt::Client& client, const Cut& cut) {
+  for (size_t i = 0; i < scalar_inputs_.size(); ++i) {
+    const Scalar& scalar = cut.graph.scalars[plan_.sources()[i]];
+    ScalarInput& input = scalar_inputs_[i];
+    if (!input.buffer || input.bits != scalar.bits) {
+      input = {scalar.bits, client.upload(&scalar.bits, {scalar.dtype, {}})};
+    }
+  }
+}
+
 Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   static Metric& execute_time = metric("ExecuteTime");
   static Metric& eager_execute_time = metric("EagerOpExecuteTime");
@@ -128,34 +138,27 @@ Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   const std::string number = std::to_string(number_);
   const ScopedSpan span(Row::kDevice, "run program ", number);
   const Stopwatch stopwatch;
+  upload_scalars(client, cut);
+  Slots slots(cut, stages_.slot_bytes);
+  Outcome outcome;
   std::vector<PJRT_Buffer*> arguments;
-  arguments.reserve(cut.inputs.size() + scalar_inputs_.size());
-  for (const Cut::Input& input : cut.inputs) arguments.push_back(input.value->buffer.get());
-  for (size_t i = 0; i < scalar_inputs_.size(); ++i) {
-    const Scalar& scalar = cut.graph.scalars[plan_.sources()[i]];
-    ScalarInput& input = scalar_inputs_[i];
-    if (!input.buffer || input.bits != scalar.bits) {
-      input = {scalar.bits, client.upload(&scalar.bits, {scalar.dtype, {}})};
-    }
-    arguments.push_back(input.buffer.get());
+  for (size_t i = 0; i < executables_.size(); ++i) {
+    const Stage& stage = stages_.stages[i];
+    const std::vector<std::exception_ptr>& errors = stage.text.errors;
+    arguments.clear();
+    for (size_t slot : stage.reads) arguments.push_back(slots[slot].get());
+    for (size_t input : stage.scalars) arguments.push_back(scalar_inputs_[input].buffer.get());
+    std::vector<pjrt::Buffer> results = client.execute(
+        executables_[i]->executable, arguments, stage.writes.size() + (errors.empty() ? 0 : 1));
+    if (!errors.empty() && !outcome.bad_data)
+      outcome.bad_data = error_in(client, results.back(), errors);
+    slots.advance(stage, std::move(results));
   }
-  const size_t output_count = cut.outputs.size() + (errors_.empty() ? 0 : 1);
-  Outcome outcome{.outputs = client.execute(executable_, arguments, output_count)};
-  if (!errors_.empty()) {
-    int32_t word = 0;
-    client.download(outcome.outputs.back(), {DType::kI32, {}}, 0,
-                    std::as_writable_bytes(std::span(&word, 1)));
-    outcome.outputs.pop_back();
-    if (word != 0) outcome.bad_data = errors_.at(word - 1);
-  }
+  outcome.outputs = slots.take_outputs();
   (cut.cause.kind == Cause::kEager ? eager_execute_time : execute_time)
       .add(stopwatch.nanoseconds());
   buffers += std::ssize(cut.outputs);
   graph_size.add(std::ssize(cut.graph.nodes));
-  release_donated(cut);
-  for (size_t i = 0; i < cut.outputs.size(); ++i) {
-    pjrt::count_as_used(outcome.outputs[i], cut.outputs[i].value->type->bytes());
-  }
   return outcome;
 }
 
@@ -193,7 +196,7 @@ Program& ProgramCache::program_for(const Cut& cut) {
   }
   ScalarPlan plan(cut.graph.scalars, earlier);
   make_room_for_code(cut);
-  Entry entry{Program(compiler_, cut, std::move(plan), made_ + 1), ++uses_};
+  Entry entry{Program(executables_, cut, std::move(plan), made_ + 1), ++uses_};
   ++made_;
   ++(entry.program.is_from_disk() ? hits : misses);
   if (entries_.size() >= capacity_) evict_oldest();

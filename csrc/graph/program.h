@@ -3,44 +3,14 @@
 
 #include <unordered_map>
 
-#include "graph/compiler.h"
-#include "graph/cut.h"
+#include "graph/executables.h"
 
 namespace torch_pjrt::graph {
 
-// Which scalars of a program are constants, and which are run-time inputs.
-class ScalarPlan {
- public:
-  // Makes inputs of the scalars that are expected to move, or that `earlier` has seen move.
-  ScalarPlan(const std::vector<Scalar>& scalars, const ScalarPlan* earlier);
-
-  bool fits(const std::vector<Scalar>& scalars) const;
-  bool fits(const std::vector<Scalar>& scalars, size_t position) const;
-  // The input that serves the scalar at `position`, unless it is a constant.
-  std::optional<size_t> input_for(size_t position) const { return uses_[position].input; }
-  // For each input, the position of the scalar that gives its value.
-  const std::vector<size_t>& sources() const { return sources_; }
-
- private:
-  struct Use {
-    std::optional<size_t> input;
-    int64_t constant = 0;
-  };
-
-  std::vector<Use> uses_;
-  std::vector<size_t> sources_;
-};
-
-struct ProgramText {
-  std::string stablehlo;
-  // What its error word stands for.
-  std::vector<std::exception_ptr> errors;
-};
-ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options);
-
+// What a cut is compiled to. However many stages it has, it counts as one execution.
 class Program {
  public:
-  Program(const Compiler& compiler, const Cut& cut, ScalarPlan plan, int64_t number);
+  Program(Executables& executables, const Cut& cut, ScalarPlan plan, int64_t number);
 
   // Programs count from one, in the order they were made.
   int64_t number() const { return number_; }
@@ -63,20 +33,23 @@ class Program {
     pjrt::Buffer buffer;  // Kept while the value stays the same.
   };
 
+  void measure_memory(const pjrt::Client& client, const Cut& cut);
+  void upload_scalars(const pjrt::Client& client, const Cut& cut);
+
   int64_t number_;
   double seconds_to_make_ = 0;
   bool is_from_disk_ = false;
   ScalarPlan plan_;
   std::vector<ScalarInput> scalar_inputs_;
-  std::vector<std::exception_ptr> errors_;
-  pjrt::Executable executable_;
+  Stages stages_;
+  std::vector<Executables::Shared> executables_;
   int64_t bytes_needed_ = 0;
 };
 
 class ProgramCache {
  public:
   ProgramCache(const Compiler& compiler, size_t capacity)
-      : compiler_(compiler), capacity_(capacity) {}
+      : executables_(compiler), capacity_(capacity) {}
 
   // Compiles on a miss. The reference lasts until the next call.
   Program& program_for(const Cut& cut);
@@ -91,7 +64,7 @@ class ProgramCache {
   void evict_oldest();
   void make_room_for_code(const Cut& cut);
 
-  const Compiler& compiler_;
+  Executables executables_;
   size_t capacity_;
   // A low estimate, since counting them is slow.
   int64_t spare_mappings_ = 0;

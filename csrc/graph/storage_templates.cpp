@@ -5,13 +5,14 @@
 #include "base/process.h"
 #include "graph/views.h"
 #include "hlo/arrays.h"
+#include "hlo/elementwise.h"
 
 namespace torch_pjrt::graph {
 namespace {
 
 using hlo::Ops;
 
-enum class Kind : uint8_t { kZeros, kUpdate, kJoin, kFence };
+enum class Kind : uint8_t { kZeros, kUpdate, kJoin, kCopy, kScalar, kFence };
 
 Geometry flat(DType dtype, int64_t bytes) {
   return Geometry::contiguous({dtype, {bytes / size_of(dtype)}});
@@ -61,7 +62,7 @@ TemplatePtr update_template(const Type& whole, const Geometry& view) {
 
 TemplatePtr join_template(const std::vector<Type>& pieces) {
   return cached(key_of(Kind::kJoin, pieces), [&] {
-    Template join{.name = "join"};
+    Template join{.name = "join", .concatenates = true};
     DType dtype = pieces[0].dtype;
     int64_t bytes = 0;
     for (const Type& piece : pieces) {
@@ -79,6 +80,30 @@ TemplatePtr join_template(const std::vector<Type>& pieces) {
   });
 }
 
+TemplatePtr copy_template(const Geometry& from, const Geometry& to) {
+  Words key = key_of(Kind::kCopy, {});
+  from.append_to(key);
+  to.append_to(key);
+  return cached(key, [&] {
+    return Template{.name = "copy",
+                    .operands = {from},
+                    .results = {to},
+                    .emit = [](Emission&, const Ops& operands, const Ops&) { return operands; },
+                    .concatenates = true};
+  });
+}
+
+TemplatePtr scalar_template(DType dtype) {
+  const Type type{dtype, {}};
+  return cached(key_of(Kind::kScalar, {&type, 1}), [&] {
+    return Template{.name = "scalar",
+                    .results = {Geometry::contiguous(type)},
+                    .emit = [dtype](Emission&, const Ops&, const Ops& scalars) {
+                      return Ops{convert(scalars[0], dtype)};
+                    }};
+  });
+}
+
 TemplatePtr fence_template(const Type& whole) {
   return cached(key_of(Kind::kFence, {&whole, 1}), [&] {
     const Geometry array = flat(whole.dtype, whole.bytes());
@@ -91,7 +116,8 @@ TemplatePtr fence_template(const Type& whole) {
       for (hlo::Op operand : operands) types.push_back(operand.type());
       return emission.builder.emit_many("stablehlo.optimization_barrier", operands, types);
     };
-    return Template{.name = "fence", .operands = {array}, .results = {array}, .emit = emit};
+    return Template{
+        .name = "fence", .operands = {array}, .results = {array}, .emit = emit, .is_fence = true};
   });
 }
 

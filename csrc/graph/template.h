@@ -45,6 +45,8 @@ class Emission {
   std::vector<std::exception_ptr> errors;
 };
 
+struct Body;
+
 struct Template {
   using Emit =
       std::function<hlo::Ops(Emission&, const hlo::Ops& operands, const hlo::Ops& scalars)>;
@@ -62,6 +64,14 @@ struct Template {
   // reason when it cannot run.
   std::function<void(const std::string&)> abandon;
 
+  // Effects of one group are called in the same order on all its ranks.
+  std::optional<int64_t> group;
+
+  // The graph that `emit` writes, if it was captured.
+  std::shared_ptr<const Body> body;
+  // The result is the operands, joined along some axis.
+  bool concatenates = false;
+  bool is_fence = false;
   // How many ops it stands for.
   int64_t length = 1;
   int64_t id = next_id();

@@ -47,7 +47,7 @@ void add_movement(Table& table) {
   table.add(
       "zero_", [](Call& call) { return call.builder().real(0, call.result().dtype); }, complex);
   table.add("copy_", [](Call& call) { return call.tensor("src"); }, complex);
-  table.add("cat", cat, complex);
+  table.add("cat", cat, {.complex = true, .concatenates = true});
   table.add("flip", flip, complex);
   table.add("tril", [](Call& call) { return triangle(call, true); }, complex);
   table.add("triu", [](Call& call) { return triangle(call, false); }, complex);

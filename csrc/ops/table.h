@@ -32,6 +32,8 @@ struct Traits {
   bool probes_ones = false;
   // The op runs once for each position of its lists, and the lowering sees single tensors.
   bool per_tensor = false;
+  // The result is the operands joined, so a read of it may go to one of them instead.
+  bool concatenates = false;
   // If set, calls that it refuses run on the CPU. It is asked before the results are known.
   std::function<bool(const Signature&)> accepts;
 };

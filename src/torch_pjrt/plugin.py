@@ -26,6 +26,7 @@ class Plugin(NamedTuple):
     client_options: dict[str, settings.Option]
     compile_options: dict[str, settings.Option]
     cpu_kernels: bool
+    longest_stage: int
     environment: dict[str, str]
     memory_limit: int
     cached_programs: int
@@ -77,6 +78,8 @@ def choose() -> Plugin:
         library.client_options,
         _COMPILE_OPTIONS | settings.compile_options(),
         settings.cpu_kernels(),
+        # On an accelerator a launch costs more, and XLA has more to gain from seeing all.
+        settings.stage_ops() or (96 if device_type() == "CPU" else 2048),
         {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_rank())},
         settings.memory_limit() or (_host_memory() if device_type() == "CPU" else sys.maxsize),
         settings.cached_programs() or 1024,

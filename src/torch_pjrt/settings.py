@@ -105,6 +105,7 @@ READERS["LOCAL_RANK"] = local_rank
 sync_waits = _variable("XLA_SYNC_WAIT", flag)
 start_eager = _variable("XLA_USE_EAGER_DEBUG_MODE", flag)
 donation = _variable("XLA_ENABLE_PARAM_ALIASING", flag, default=True)
+stage_ops = _variable("TORCH_PJRT_STAGE_OPS", integer, least=1)
 cached_programs = _variable("XLA_COMPILATION_CACHE_SIZE", integer, least=1)
 disk_cache = _variable("XLA_PERSISTENT_CACHE_PATH", text)
 disk_cache_read_only = _variable("XLA_PERSISTENT_CACHE_READ_ONLY", flag)
