@@ -57,9 +57,11 @@ Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include"
                            "${TORCH_DIR}/include/torch/csrc/api/include")
 target_precompile_headers(_C PRIVATE <ATen/ATen.h> <torch/library.h>)
-set_source_files_properties(csrc/kernels/gemm.cpp csrc/kernels/convolution.cpp
-                            csrc/kernels/pooling.cpp PROPERTIES
-                            COMPILE_OPTIONS "-O3;-ffp-contract=fast" SKIP_PRECOMPILE_HEADERS ON)
+file(GLOB own_kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+list(FILTER own_kernels EXCLUDE REGEX "/(aten|grouped_convolution|reduction)\\.cpp$")
+set_source_files_properties(
+  ${own_kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
+  "-O3;-ffp-contract=fast;-fno-math-errno;-fno-trapping-math;-fopenmp-simd")
 # No run path: importing torch has loaded these libraries already.
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
 target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python Threads::Threads ${CMAKE_DL_LIBS})

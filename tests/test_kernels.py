@@ -1,6 +1,7 @@
 """The tuned CPU kernels against the plain lowerings that other plugins use."""
 
 import torch
+import torch.nn.functional as F
 from support import run_python, same
 
 PROGRAM = """
@@ -28,6 +29,21 @@ PROGRAM = """
         add(lambda x, w: getattr(F, f"conv{{rank}}d")(x, w, None, *options), image, weight)
         batch, rows, depth, columns = size(3), size(150), size(150), size(150)
         add(lambda a, b: a.mT @ b.mT, (batch, depth, rows), (batch, columns, depth))
+    for images, channels, size, padding in (
+        (2, (33, 70), (7, 9), 1), (1, (130, 32), (3, 151), (2, 0)), (5, (32, 40), (20, 21), 0)
+    ):
+        image, weight = (images, channels[0], *size), (channels[1], channels[0], 3, 3)
+        add(lambda x, w: F.conv2d(x, w, padding=padding), image, weight)
+    add(lambda x, w: F.conv2d(x, w, None, 2, 1), (3, 5, 14, 33), (20, 5, 3, 3))
+    attend = F.scaled_dot_product_attention
+    add(lambda *x: attend(*x, is_causal=True), *[(2, 2, 203, 72)] * 3)
+    add(lambda *x: attend(*x, is_causal=True), (1, 2, 70, 8), *[(1, 2, 13, 8)] * 2)
+    hidden = (torch.rand(2, 1, 37, 110) < 0.7).index_fill(2, torch.tensor(3), False).to("xla")
+    add(lambda *x: attend(*x, hidden, enable_gqa=True), (2, 6, 37, 20), *[(2, 2, 110, 20)] * 2)
+    add(lambda x, w, b: F.layer_norm(x + 5, (3, 37), w, b), (300, 3, 37), (3, 37), (3, 37))
+    add(lambda x, w: F.batch_norm(x + 5, None, None, w, training=True), (9, 7, 41, 30), (7,))
+    add(lambda x: (9 * x).softmax(1), (70, 2500))
+    add(lambda x: (9 * x).log_softmax(1), (70, 2500))
     wide = torch.randn(700, 900).to("xla")
     results += [wide.mean(0), wide.mean(1), wide.mean()]
     wide[3, 5] = torch.nan
@@ -42,6 +58,13 @@ KERNELS = (
     "unpool",
     "sum",
     "maximum",
+    *(
+        f"{name}{end}"
+        for name in ("attention", "layer_norm", "softmax")
+        for end in ("", "_backward")
+    ),
+    "moments",
+    "gradient_sums",
 )
 SETTINGS = {
     "plain": {"TORCH_PJRT_CPU_KERNELS": "off"},
@@ -63,3 +86,21 @@ def test_kernels_give_the_plain_lowerings_results(tmp_path):
         for actual, expected in zip(results[name], results["plain"], strict=True):
             # Long sums, taken in another order.
             same(actual, expected, rtol=0, atol=1e-5 * max(1, expected.nan_to_num().abs().max()))
+
+
+def test_a_large_convolution_keeps_infinities():
+    def program(device):
+        x, w = torch.ones(2, 32, 8, 8), torch.ones(32, 32, 3, 3)
+        x[0, 1, 4, 4] = torch.inf
+        inputs = [each.to(device).requires_grad_() for each in (x, w)]
+        y = F.conv2d(*inputs)
+        return y, torch.autograd.grad(y, inputs, y)
+
+    same(program("xla"), program("cpu"))
+
+
+def test_rows_of_infinities_and_nan_give_the_cpus_softmax():
+    x = torch.randn(4, 40)
+    x[0, 3], x[1, 5], x[2], x[3, :30] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    for function in (torch.softmax, torch.log_softmax):
+        same(function(x.to("xla"), 1), function(x, 1))

@@ -1,13 +1,13 @@
 // Float32 convolutions of one group, as products of the weights and the input's patches. The matrix
 // of patches has a row for each input channel and tap, and a column for each output pixel.
 #include <array>
-#include <atomic>
 #include <utility>
 #include <vector>
 
 #include "base/type.h"
 #include "kernels/gemm.h"
 #include "kernels/kernels.h"
+#include "kernels/winograd.h"
 #include "ops/kernel_names.h"
 
 namespace torch_pjrt::kernels {
@@ -35,6 +35,52 @@ struct Array {
   int64_t channels;
   Dims sizes;
   int64_t plane;
+};
+
+[[gnu::always_inline]] inline const Bits& bits_at(const void* place) {
+  return *static_cast<const Bits*>(place);
+}
+
+// These two move a group of pixels between the input and row `i`, column `j` of the patches.
+// `inside` masks the padding. With a stride of two, each half of the group has a vector of its own.
+struct Reader {
+  [[gnu::always_inline]] void adjacent(int64_t i, int64_t j, float* place,
+                                       const int32_t* inside) const {
+    *reinterpret_cast<Bits*>(to + i * row + j) = bits_at(place) & bits_at(inside);
+  }
+  [[gnu::always_inline]] void alternate(int64_t i, int64_t j, float* low, float* high,
+                                        const int32_t* inside) const {
+    *reinterpret_cast<Bits*>(to + i * row + j) =
+        __builtin_shufflevector(bits_at(low), bits_at(high), 0, 2, 4, 6, 8, 10, 12, 14) &
+        bits_at(inside);
+  }
+  [[gnu::always_inline]] void single(int64_t i, int64_t j, const float* place) const {
+    to[i * row + j] = place != nullptr ? *place : 0;
+  }
+
+  float* to;
+  int64_t row;
+};
+
+struct Adder {
+  [[gnu::always_inline]] void adjacent(int64_t i, int64_t j, float* place,
+                                       const int32_t* inside) const {
+    add(place, bits_at(panel + i * kPanel + j) & bits_at(inside));
+  }
+  [[gnu::always_inline]] void alternate(int64_t i, int64_t j, float* low, float* high,
+                                        const int32_t* inside) const {
+    const Bits terms = bits_at(panel + i * kPanel + j) & bits_at(inside);
+    add(low, __builtin_shufflevector(terms, Bits{}, 0, 8, 1, 8, 2, 8, 3, 8));
+    add(high, __builtin_shufflevector(terms, Bits{}, 4, 8, 5, 8, 6, 8, 7, 8));
+  }
+  [[gnu::always_inline]] void single(int64_t i, int64_t j, float* place) const {
+    if (place != nullptr) *place += panel[i * kPanel + j];
+  }
+  [[gnu::always_inline]] static void add(float* place, const Bits& terms) {
+    *reinterpret_cast<Floats*>(place) += reinterpret_cast<Floats>(terms);
+  }
+
+  const float* panel;
 };
 
 class Convolution {
@@ -68,33 +114,16 @@ class Convolution {
                                           int64_t to_row) const {
     const Range everything{0, input.count * input.channels * input.plane};
     for_each_group(
-        some_rows, some_columns, [&](int64_t) { return everything; },
-        [&](int64_t i, int64_t j, float* place, const int32_t* inside)
-            __attribute__((always_inline)) {
-              *reinterpret_cast<Bits*>(to + i * to_row + j) =
-                  *reinterpret_cast<Bits*>(place) & *reinterpret_cast<const Bits*>(inside);
-            },
-        [&](int64_t i, int64_t j, const float* place)
-            __attribute__((always_inline)) { to[i * to_row + j] = place != nullptr ? *place : 0; });
+        some_rows, some_columns, [&](int64_t) { return everything; }, Reader{to, to_row});
   }
 
   // Whole vectors are written, so only `channels` of these images may be touched.
   TORCH_PJRT_VECTORIZED void add_patches(Range some_rows, Range some_columns, const float* panel,
                                          Range channels) const {
-    for_each_group(
-        some_rows, some_columns,
-        [&](int64_t image) {
-          return Range{input.at(image, channels.start) - input.data, channels.size * input.plane};
-        },
-        [&](int64_t i, int64_t j, float* place, const int32_t* inside)
-            __attribute__((always_inline)) {
-              *reinterpret_cast<Floats*>(place) +=
-                  reinterpret_cast<Floats>(*reinterpret_cast<const Bits*>(panel + i * kPanel + j) &
-                                           *reinterpret_cast<const Bits*>(inside));
-            },
-        [&](int64_t i, int64_t j, float* place) __attribute__((always_inline)) {
-          if (place != nullptr) *place += panel[i * kPanel + j];
-        });
+    const auto planes_of = [&](int64_t image) {
+      return Range{input.at(image, channels.start) - input.data, channels.size * input.plane};
+    };
+    for_each_group(some_rows, some_columns, planes_of, Adder{panel});
   }
 
   // Calls `visit` with each image's share of these columns: its output from `channel` on, how far
@@ -141,16 +170,15 @@ class Convolution {
     extend(tap_offsets_, taps, dilation, -padding);
   }
 
-  // A group of pixels whose inputs are neighbours, and within `limits_of` their image, is one
-  // vector.
-  template <typename Limits, typename Whole, typename Single>
+  // Pixels move as vectors if their inputs are evenly spaced, and within `limits_of` their image.
+  template <typename Limits, typename Mover>
   [[gnu::always_inline]] void for_each_group(Range some_rows, Range some_columns,
-                                             const Limits& limits_of, const Whole& whole,
-                                             const Single& single) const {
+                                             const Limits& limits_of, const Mover mover) const {
     struct Group {
       int64_t first;  // Where its first pixel's input is, but for the channel and the tap.
       int64_t pixel;
-      // It is one vector for this many shifts by those, from the least on.
+      int64_t second_half;  // How much further its input is, with a stride of two; else zero.
+      // It moves as vectors for this many shifts by those, from the least on.
       int64_t least_shift;
       uint64_t shifts;
     };
@@ -159,13 +187,20 @@ class Convolution {
     for (int64_t g = 0, image = some_columns.start / pixels, pixel = some_columns.start % pixels;
          g < count; ++g) {
       const int64_t* const offsets = &pixel_offsets_[pixel];
-      bool are_neighbours = true;
-      for (int64_t lane = 1; lane < kGroup; ++lane)
-        are_neighbours &= offsets[lane] == offsets[0] + lane;
+      bool are_adjacent = true;
+      bool alternate = true;
+      for (int64_t lane = 1; lane < kGroup; ++lane) {
+        const int64_t step = offsets[lane] - offsets[lane - 1];
+        are_adjacent &= step == 1;
+        alternate &= lane == kGroup / 2 ? step > 0 : step == 2;
+      }
+      const int64_t second_half = alternate ? offsets[kGroup / 2] - offsets[0] : 0;
       const Range limits = limits_of(image);
       const int64_t first = image * input.channels * input.plane + offsets[0];
-      const int64_t shifts = are_neighbours ? std::max<int64_t>(limits.size - kGroup + 1, 0) : 0;
-      groups[g] = {first, pixel, limits.start - first, static_cast<uint64_t>(shifts)};
+      const int64_t shifts = are_adjacent || alternate
+                                 ? std::max<int64_t>(limits.size - second_half - kGroup + 1, 0)
+                                 : 0;
+      groups[g] = {first, pixel, second_half, limits.start - first, static_cast<uint64_t>(shifts)};
       pixel += kGroup;
       if (pixel == pixels) {
         pixel = 0;
@@ -182,14 +217,17 @@ class Convolution {
         const Group& group = groups[g];
         const int32_t* const inside = masks + group.pixel;
         if (static_cast<uint64_t>(shift - group.least_shift) < group.shifts) [[likely]] {
-          whole(i, g * kGroup, data + (group.first + shift), inside);
+          float* const place = data + (group.first + shift);
+          group.second_half == 0
+              ? mover.adjacent(i, g * kGroup, place, inside)
+              : mover.alternate(i, g * kGroup, place, place + group.second_half, inside);
           continue;
         }
         const int64_t* const offsets = &pixel_offsets_[group.pixel];
         const int64_t start = group.first + shift - offsets[0];
         for (int64_t lane = 0; lane < kGroup; ++lane) {
-          single(i, g * kGroup + lane,
-                 inside[lane] != 0 ? data + (start + offsets[lane]) : nullptr);
+          mover.single(i, g * kGroup + lane,
+                       inside[lane] != 0 ? data + (start + offsets[lane]) : nullptr);
         }
       }
       if (++tap == weight.plane) {
@@ -208,6 +246,7 @@ class Convolution {
 
 // (input, weight) -> output
 void forward(const pjrt::HostCall& call) {
+  if (winograd::forward(call)) return;
   const Convolution c(call, call.operand(0), call.operand(1), call.result(0));
   const Product product{
       [&](Range i, Range k, float*) {
@@ -226,36 +265,34 @@ void forward(const pjrt::HostCall& call) {
 
 // (grad, weight) -> the input's gradient. Patches overlap, so a task has whole planes to itself.
 void input_gradient(const pjrt::HostCall& call) {
+  if (winograd::input_gradient(call)) return;
   const Convolution c(call, call.result(0), call.operand(1), call.operand(0));
   const int64_t threads = threads_for(call, c.rows * c.columns * c.output.channels);
   const int64_t batches = std::clamp<int64_t>(c.columns / (4 * kPanel), 1, c.input.count);
   const int64_t bands = batches < 4 * threads ? threads : 1;
-  std::atomic<int64_t> next = 0;
-  call.in_parallel(threads, [&](int64_t) {
-    for (int64_t task = next++; task < batches * bands; task = next++) {
-      const Range images = Range::part(task / bands, batches, c.input.count);
-      const Range channels = Range::part(task % bands, bands, c.input.channels);
-      for (int64_t image = images.start; image < images.end(); ++image) {
-        std::fill_n(c.input.at(image, channels.start), channels.size * c.input.plane, 0.0F);
-      }
-      multiply(
-          {[&](Range i, Range k, float* buffer) {
-             return block_of({c.weight.data, 1, c.rows}, i, k, buffer);
-           },
-           [&](Range k, Range j, float* panel) {
-             c.for_each_image(j, k.start, [&](const float* grad, int64_t column, int64_t count) {
-               copy_block({grad, c.output.plane, 1}, k.size, count, panel + column, kPanel);
-             });
-           },
-           [&](Range i, Range j, const float* panel) { c.add_patches(i, j, panel, channels); }},
-          {channels.start * c.weight.plane, channels.size * c.weight.plane},
-          {images.start * c.pixels, images.size * c.pixels}, c.output.channels);
+  for_each_task(call, threads, batches * bands, [&](int64_t task) {
+    const Range images = Range::part(task / bands, batches, c.input.count);
+    const Range channels = Range::part(task % bands, bands, c.input.channels);
+    for (int64_t image = images.start; image < images.end(); ++image) {
+      std::fill_n(c.input.at(image, channels.start), channels.size * c.input.plane, 0.0F);
     }
+    multiply({[&](Range i, Range k, float* buffer) {
+                return block_of({c.weight.data, 1, c.rows}, i, k, buffer);
+              },
+              [&](Range k, Range j, float* panel) {
+                c.for_each_image(j, k.start, [&](const float* grad, int64_t column, int64_t count) {
+                  copy_block({grad, c.output.plane, 1}, k.size, count, panel + column, kPanel);
+                });
+              },
+              [&](Range i, Range j, const float* panel) { c.add_patches(i, j, panel, channels); }},
+             {channels.start * c.weight.plane, channels.size * c.weight.plane},
+             {images.start * c.pixels, images.size * c.pixels}, c.output.channels);
   });
 }
 
 // (input, grad) -> the weight's gradient, which is worked out transposed.
 void weight_gradient(const pjrt::HostCall& call) {
+  if (winograd::weight_gradient(call)) return;
   const Convolution c(call, call.operand(0), call.result(0), call.operand(1));
   const Product product{
       [&](Range i, Range k, float* buffer) {

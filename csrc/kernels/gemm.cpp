@@ -1,7 +1,6 @@
 #include "kernels/gemm.h"
 
 #include <array>
-#include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <numeric>
@@ -9,8 +8,6 @@
 namespace torch_pjrt::kernels {
 namespace {
 
-// With the sums of six rows, these fill the registers: 4 vectors a row for AVX-512, else 2.
-constexpr int64_t kTileRows = 6;
 // The sums that wait for further depth stay in the second-level cache with the panel.
 constexpr int64_t kMostRows = 24 * kBlockRows;
 
@@ -21,16 +18,6 @@ struct alignas(64) Buffers {
   std::array<float, kBlockRows * kBufferRow> left;
   std::array<float, kBlockDepth * kPanel> right;
   std::array<float, kMostRows * kPanel> sums;
-};
-
-struct Block {
-  Strided left;
-  const float* right;
-  float* sums;
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
-  bool is_first;
 };
 
 // Rows past the last repeat it, into sums that nobody reads.
@@ -88,19 +75,6 @@ TORCH_PJRT_VECTORIZED void multiply_narrow(const Block& block) {
 }
 #endif
 
-void multiply_block(const Block& block) {
-#ifdef __x86_64__
-  // ATen's switch, which lets a test reach the narrower code.
-  static const bool is_wide =
-      __builtin_cpu_supports("avx512f") && std::getenv("ATEN_CPU_CAPABILITY") == nullptr;
-  if (is_wide) {
-    multiply_wide(block);
-    return;
-  }
-#endif
-  multiply_narrow(block);
-}
-
 [[gnu::always_inline]] inline void transpose_eight(const float* from, int64_t from_row, float* to,
                                                    int64_t to_row) {
   Eight a[8];
@@ -142,6 +116,19 @@ void multiply_panel(const Product& product, Range rows, Range columns, int64_t d
 }
 
 }  // namespace
+
+void multiply_block(const Block& block) {
+#ifdef __x86_64__
+  // ATen's switch, which lets a test reach the narrower code.
+  static const bool is_wide =
+      __builtin_cpu_supports("avx512f") && std::getenv("ATEN_CPU_CAPABILITY") == nullptr;
+  if (is_wide) {
+    multiply_wide(block);
+    return;
+  }
+#endif
+  multiply_narrow(block);
+}
 
 void multiply(const Product& product, Range rows, Range columns, int64_t depth) {
   thread_local const auto buffers = std::make_unique<Buffers>();
@@ -188,10 +175,6 @@ Strided block_of(Strided matrix, Range rows, Range depth, float* buffer) {
   return {buffer, 1, kBlockRows};
 }
 
-int64_t threads_for(const pjrt::HostCall& call, int64_t multiplications) {
-  return std::clamp<int64_t>(multiplications >> 21, 1, call.thread_count());
-}
-
 void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, int64_t columns,
                      int64_t depth, const std::function<void(int64_t, Range, Range)>& work) {
   const int64_t threads = threads_for(call, batch * rows * std::max<int64_t>(columns, 16) * depth);
@@ -200,13 +183,10 @@ void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, in
   const int64_t tasks = batch * panels;
   const int64_t bands =
       tasks % threads == 0 || tasks > 4 * threads ? 1 : threads / std::gcd(tasks, threads);
-  std::atomic<int64_t> next = 0;
-  call.in_parallel(threads, [&](int64_t) {
-    for (int64_t task = next++; task < tasks * bands; task = next++) {
-      const int64_t panel = task / bands;
-      work(panel / panels, Range::part(task % bands, bands, rows, kTileRows),
-           Range::part(panel % panels, panels, columns, kPanel));
-    }
+  for_each_task(call, threads, tasks * bands, [&](int64_t task) {
+    const int64_t panel = task / bands;
+    work(panel / panels, Range::part(task % bands, bands, rows, kTileRows),
+         Range::part(panel % panels, panels, columns, kPanel));
   });
 }
 

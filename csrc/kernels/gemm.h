@@ -9,36 +9,20 @@
 #include <cstring>
 #include <functional>
 
-#include "pjrt/ffi.h"
-
-#ifdef __x86_64__
-#define TORCH_PJRT_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define TORCH_PJRT_VECTORIZED
-#endif
+#include "kernels/loops.h"
+#include "kernels/threads.h"
 
 namespace torch_pjrt::kernels {
 
 // The right operand and the result pass through panels of this many columns.
 constexpr int64_t kPanel = 64;
+// With the sums of six rows, these fill the registers: 4 vectors a row for AVX-512, else 2.
+constexpr int64_t kTileRows = 6;
 // The left operand is asked for in blocks of at most this size.
 constexpr int64_t kBlockRows = 48;
 constexpr int64_t kBlockDepth = 512;
 // A row of the buffer for such a block. A power of two would crowd the cache's sets.
 constexpr int64_t kBufferRow = kBlockDepth + 16;
-
-struct Range {
-  // Part `index` of `parts` of 0 to `total`, which meet at multiples of `unit`.
-  static Range part(int64_t index, int64_t parts, int64_t total, int64_t unit = 1) {
-    const int64_t units = (total + unit - 1) / unit;
-    const int64_t start = std::min(units * index / parts * unit, total);
-    return {start, std::min(units * (index + 1) / parts * unit, total) - start};
-  }
-  int64_t end() const { return start + size; }
-
-  int64_t start;
-  int64_t size;
-};
 
 struct Strided {
   const float* data;
@@ -50,6 +34,18 @@ struct Strided {
   }
   Strided transposed() const { return {data, column, row}; }
 };
+
+// Sets a panel of sums to a product, or adds to it. It spoils the rest of the last tile of rows.
+struct Block {
+  Strided left;
+  const float* right;
+  float* sums;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool is_first;
+};
+void multiply_block(const Block& block);
 
 struct Product {
   // Where a block of the left operand is, which may be in `buffer`.
@@ -66,8 +62,6 @@ void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t 
 // Serves as Product::left for a plain matrix.
 Strided block_of(Strided matrix, Range rows, Range depth, float* buffer);
 
-// How many threads are worth waking for so many multiplications.
-int64_t threads_for(const pjrt::HostCall& call, int64_t multiplications);
 // Shares a batch of results of `rows` by `columns` out between the threads.
 void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, int64_t columns,
                      int64_t depth,

@@ -3,21 +3,17 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/gemm.h"
 #include "kernels/kernels.h"
+#include "kernels/loops.h"
+#include "kernels/threads.h"
 #include "ops/kernel_names.h"
 
 namespace torch_pjrt::kernels {
 namespace {
 
-// An element here takes about as long as this many multiplications in a product.
-constexpr int64_t kElementCost = 32;
-
 void for_each_plane(const pjrt::HostCall& call, int64_t planes, int64_t size,
                     const std::function<void(int64_t)>& work) {
-  const int64_t threads = threads_for(call, planes * size * kElementCost);
-  call.in_parallel(threads, [&](int64_t thread) {
-    const Range own = Range::part(thread, threads, planes);
+  for_each_range(call, planes, size, [&](Range own) {
     for (int64_t plane = own.start; plane < own.end(); ++plane) work(plane);
   });
 }

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -90,36 +91,50 @@ Op shrink_backward(Call& call) {
 }
 
 // The rows that softmax works on.
-struct Rows {
-  Rows(Call& call, Name name) : x(call.widened(name)), axes(call.axes("dim", x.rank())) {}
+struct SoftmaxRows {
+  SoftmaxRows(Call& call, Name name) : x(call.widened(name)), axes(call.axes("dim", x.rank())) {}
   Op sum(Op values) const { return keep_axes(sum_of(values, axes), axes); }
   Op shifted() const { return x - keep_axes(max_of(x, axes), axes); }
+
+  bool are_tuned() const {
+    return is_for_kernels(x) && axes == Dims{x.rank() - 1} && x.dim(-1) >= 8;
+  }
+  Op by_kernel(const char* kernel, Ops operands, bool is_logarithm) const {
+    for (Op& each : operands) each = reshape(each, {x.numel() / x.dim(-1), x.dim(-1)});
+    hlo::CustomCall call{kernel, {is_logarithm}, {operands[0].type()}};
+    if (operands.size() > 1) call.operand_to_result_aliases = {{0, 0}};
+    return hlo::custom_call(operands, call)[0];
+  }
 
   Op x;
   Dims axes;
 };
 
 Op softmax(Call& call) {
-  const Rows rows(call, "self");
+  const SoftmaxRows rows(call, "self");
+  if (rows.are_tuned()) return rows.by_kernel(kSoftmaxKernel, {rows.x}, false);
   const Op weights = exp(rows.shifted());
   return weights / rows.sum(weights);
 }
 
 Op log_softmax(Call& call) {
-  const Rows rows(call, "self");
+  const SoftmaxRows rows(call, "self");
+  if (rows.are_tuned()) return rows.by_kernel(kSoftmaxKernel, {rows.x}, true);
   const Op shifted = rows.shifted();
   return shifted - log(rows.sum(exp(shifted)));
 }
 
 Op softmax_backward(Call& call) {
-  const Rows output(call, "output");
+  const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
+  if (output.are_tuned()) return output.by_kernel(kSoftmaxBackwardKernel, {grad, output.x}, false);
   return output.x * (grad - output.sum(grad * output.x));
 }
 
 Op log_softmax_backward(Call& call) {
-  const Rows output(call, "output");
+  const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
+  if (output.are_tuned()) return output.by_kernel(kSoftmaxBackwardKernel, {grad, output.x}, true);
   return grad - exp(output.x) * output.sum(grad);
 }
 

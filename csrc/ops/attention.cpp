@@ -1,7 +1,9 @@
 // Scaled dot-product attention on arrays of [batch, head, position, feature].
+#include <bit>
 #include <cmath>
 
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -15,13 +17,47 @@ Dims grouped(Op x, int64_t heads, int64_t query_heads) {
   return {x.dim(0), heads, query_heads / heads, x.dim(kPosition), x.dim(kFeature)};
 }
 
+double scale_of(const Call& call) {
+  const auto features = static_cast<double>(call.type_of("query").dims[kFeature]);
+  return call.has("scale") ? call.number("scale") : 1 / std::sqrt(features);
+}
+
+// The kernel takes sixteen queries at a time.
+bool is_tuned(Call& call) {
+  return is_for_kernels(call.widened("query")) && is_for_kernels(call.widened("value")) &&
+         call.type_of("query").dims[kPosition] >= 4;
+}
+
+// The kernel has positions before heads, as the CPU's results and most models' operands do.
+Results by_kernel(Call& call, const char* kernel, std::initializer_list<Name> arguments) {
+  const auto turned = [](Op x) { return transpose(x, joined({0, 2, 1}, range(3, x.rank()))); };
+  Ops operands;
+  for (Name name : arguments) operands.push_back(turned(call.widened(name)));
+  if (call.has("attn_mask")) {
+    const Op mask = call.tensor("attn_mask", DType::kF32);
+    const Dims dims =
+        hlo::broadcast_dims(mask.dims(), {1, 1, operands[0].dim(1), operands[1].dim(1)});
+    operands.push_back(broadcast_to(mask, dims));
+  }
+  hlo::CustomCall how{
+      kernel,
+      {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"), call.has("attn_mask")}};
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    Dims dims = call.result(i).dims;
+    std::swap(dims[1], dims[kPosition]);
+    how.results.push_back({DType::kF32, dims});
+  }
+  Ops results = hlo::custom_call(operands, how);
+  for (Op& result : results) result = turned(result);
+  return results;
+}
+
 struct Attention {
   explicit Attention(Call& call)
       : query(call.widened("query")),
         key(for_each_query_head(call.widened("key"))),
         value(for_each_query_head(call.widened("value"))),
-        scale(call.has("scale") ? call.number("scale")
-                                : 1 / std::sqrt(static_cast<double>(query.dim(kFeature)))),
+        scale(scale_of(call)),
         scores(product_along(query, kFeature, key, kFeature) * scale) {
     if (call.has("attn_mask")) scores = scores + call.tensor("attn_mask", scores.dtype());
     if (call.flag("is_causal")) {
@@ -46,6 +82,7 @@ struct Attention {
 
 // A row whose keys are all masked gives zeros, not NaN.
 Results attend(Call& call) {
+  if (is_tuned(call)) return by_kernel(call, kAttentionKernel, {"query", "key", "value"});
   const Attention attention(call);
   const Op largest = keep_axes(max_of(attention.scores, {3}), {3});
   const Op shift = select(eq(largest, -HUGE_VAL), 0, largest);
@@ -56,6 +93,10 @@ Results attend(Call& call) {
 }
 
 Results attend_backward(Call& call) {
+  if (is_tuned(call)) {
+    return by_kernel(call, kAttentionBackwardKernel,
+                     {"query", "key", "value", "out", "logsumexp", "grad_out"});
+  }
   const Attention attention(call);
   const Op grad = call.widened("grad_out");
   const Op weights = exp(attention.scores - keep_axes(call.widened("logsumexp"), {3}));

@@ -22,8 +22,8 @@ Op promoted_to(Call& call, Name name, DType dtype) {
 constexpr int64_t kSmallestTunedReduction = int64_t{1} << 14;
 
 Op tuned_or(Op (*plain)(Op, const Dims&), const char* kernel, Op x, const Dims& axes) {
-  if (!x.builder().host_kernels || x.dtype() != DType::kF32 ||
-      x.numel() < kSmallestTunedReduction || product(pick(x.dims(), axes)) < 16) {
+  if (!is_for_kernels(x) || x.numel() < kSmallestTunedReduction ||
+      product(pick(x.dims(), axes)) < 16) {
     return plain(x, axes);
   }
   Type kept = x.type();
@@ -50,14 +50,17 @@ Op scaled(Call& call, Name alpha, Op x) {
 
 Op sigmoid(Op x) { return 1 / (1 + exp(-x)); }
 
+bool is_for_kernels(Op x) {
+  return x.builder().host_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
+}
+
 Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis) {
   // With fewer rows or columns it is nearly a product with a vector, which XLA does well.
   constexpr int64_t kSmallestTunedSide = 4;
   const int64_t first = a.rank() - 2;
   const int64_t rows = a.dim(a_axis == first ? -1 : -2);
   const int64_t columns = b.dim(b_axis == first ? -1 : -2);
-  if (!a.builder().host_kernels || a.dtype() != DType::kF32 || b.dtype() != DType::kF32 ||
-      std::min(rows, columns) < kSmallestTunedSide || a.numel() == 0) {
+  if (!is_for_kernels(a) || !is_for_kernels(b) || std::min(rows, columns) < kSmallestTunedSide) {
     return dot_general(a, b, {a_axis}, {b_axis}, range(0, first));
   }
   const Dims batch = pick(a.dims(), range(0, first));

@@ -16,6 +16,8 @@ int64_t spatial_rank(const Call& call);
 // alpha * x, without the work where alpha is the constant one.
 Op scaled(Call& call, Name alpha, Op x);
 Op sigmoid(Op x);
+// Whether a tuned kernel may take this array.
+bool is_for_kernels(Op x);
 // Batches of matrices, multiplied along one of the last two axes of each.
 Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis);
 Op transposed(Op matrices);

@@ -6,7 +6,7 @@ namespace torch_pjrt::ops {
 namespace {
 
 // The values of the mode argument.
-constexpr int64_t kMean = 1;
+constexpr int64_t kMeanOfBag = 1;
 constexpr int64_t kMax = 2;
 
 Op checked_rows(Call& call, int64_t count) {
@@ -98,7 +98,7 @@ Results embedding_bag(Call& call) {
     if (call.has("per_sample_weights"))
       rows = rows * with_last_axis(call.widened("per_sample_weights"));
     out = combined(select(counted, rows, 0), builder.real(0, rows.dtype()), std::plus<>());
-    if (call.integer("mode") == kMean) out = out / convert(maximum(sizes, 1), out.dtype());
+    if (call.integer("mode") == kMeanOfBag) out = out / convert(maximum(sizes, 1), out.dtype());
   }
   // The CPU's shapes for these vary with the path it takes.
   const auto sized = [&](Op value, size_t result) {
@@ -121,7 +121,7 @@ Op embedding_bag_backward(Call& call) {
   if (call.integer("mode") != 0) {
     const Op sizes =
         with_last_axis(slice_axis(call.tensor("bag_size", grad.dtype()), 0, 0, grad.dim(0)));
-    grad = select(sizes > 0, call.integer("mode") == kMean ? grad / sizes : grad, 0);
+    grad = select(sizes > 0, call.integer("mode") == kMeanOfBag ? grad / sizes : grad, 0);
   }
   if (call.integer("mode") == kMax) {
     const Op rows = call.checked_indices(call.tensor("maximum_indices"), call.result().dims[0]);

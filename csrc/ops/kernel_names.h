@@ -18,6 +18,14 @@ constexpr ConvolutionKernels kGroupedConvolutionKernels = {
 constexpr const char* kProductKernel = "torch_pjrt.product";
 constexpr const char* kMaxPoolKernel = "torch_pjrt.max_pool";
 constexpr const char* kUnpoolKernel = "torch_pjrt.unpool";
+constexpr const char* kAttentionKernel = "torch_pjrt.attention";
+constexpr const char* kAttentionBackwardKernel = "torch_pjrt.attention_backward";
+constexpr const char* kLayerNormKernel = "torch_pjrt.layer_norm";
+constexpr const char* kLayerNormBackwardKernel = "torch_pjrt.layer_norm_backward";
+constexpr const char* kMomentsKernel = "torch_pjrt.moments";
+constexpr const char* kGradientSumsKernel = "torch_pjrt.gradient_sums";
+constexpr const char* kSoftmaxKernel = "torch_pjrt.softmax";
+constexpr const char* kSoftmaxBackwardKernel = "torch_pjrt.softmax_backward";
 constexpr const char* kSumKernel = "torch_pjrt.sum";
 constexpr const char* kMaximumKernel = "torch_pjrt.maximum";
 

@@ -1,5 +1,8 @@
 // The norms, which differ in the axes they average over.
+#include <bit>
+
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -13,7 +16,28 @@ struct Statistics {
 
 Op mean_over(Op x, const Dims& axes) { return keep_axes(mean_of(x, axes), axes); }
 
+// The array as [sample, channel, place], if a kernel can sum over the first and the last of these.
+Op by_channel(Op x, const Dims& axes) {
+  const Dims kept = other_axes(x.rank(), axes);
+  if (!is_for_kernels(x) || kept.empty() || kept.back() - kept[0] + 1 != std::ssize(kept))
+    return {};
+  const int64_t places = product(pick(x.dims(), range(kept.back() + 1, x.rank())));
+  const int64_t channels = product(pick(x.dims(), kept));
+  return places < 16 ? Op() : reshape(x, {x.numel() / channels / places, channels, places});
+}
+
+// Two results for each channel, with the summed axes kept.
+Ops channel_sums(const char* kernel, const Ops& operands, Op x, const Dims& axes) {
+  Type kept = x.type();
+  for (int64_t axis : axes) kept.dims[axis] = 1;
+  return hlo::custom_call(operands, {kernel, {}, {kept, kept}});
+}
+
 Statistics statistics_of(Op x, const Dims& axes) {
+  if (const Op channels = by_channel(x, axes)) {
+    const Ops moments = channel_sums(kMomentsKernel, {channels}, x, axes);
+    return {moments[0], moments[1]};
+  }
   const Op mean = mean_over(x, axes);
   const Op centered = x - mean;
   return {mean, mean_over(centered * centered, axes)};
@@ -30,8 +54,37 @@ Dims normalized_axes(const Call& call, Op x) {
   return range(x.rank() - std::ssize(call.integers("normalized_shape")), x.rank());
 }
 
+// The operands of layer norm's kernels, which take a matrix.
+struct NormalizedRows {
+  explicit NormalizedRows(Call& call)
+      : row{DType::kF32, {product(call.integers("normalized_shape"))}},
+        column{DType::kF32, {call.type_of("input").numel() / row.numel()}},
+        whole{DType::kF32, {column.numel(), row.numel()}},
+        call_(call) {}
+
+  Op get(Name name, const Type& type, double otherwise = 0) const {
+    return call_.has(name) ? reshape(call_.tensor(name, type.dtype), type.dims)
+                           : full(call_.builder(), type, otherwise);
+  }
+
+  Type row;
+  Type column;
+  Type whole;
+
+ private:
+  Call& call_;
+};
+
 Results layer_norm(Call& call) {
   const Op x = call.widened("input");
+  if (is_for_kernels(x)) {
+    const NormalizedRows rows(call);
+    return hlo::custom_call({rows.get("input", rows.whole), rows.get("weight", rows.row, 1),
+                             rows.get("bias", rows.row)},
+                            {kLayerNormKernel,
+                             {std::bit_cast<int64_t>(call.number("eps"))},
+                             {rows.whole, rows.column, rows.column}});
+  }
   const auto [mean, variance] = statistics_of(x, normalized_axes(call, x));
   const Op scale = inverse_deviation(call, variance);
   Op out = (x - mean) * scale;
@@ -42,6 +95,13 @@ Results layer_norm(Call& call) {
 
 Results layer_norm_backward(Call& call) {
   const Op x = call.widened("input");
+  if (is_for_kernels(x)) {
+    const NormalizedRows rows(call);
+    return hlo::custom_call({rows.get("grad_out", rows.whole), rows.get("input", rows.whole),
+                             rows.get("weight", rows.row, 1), rows.get("mean", rows.column),
+                             rows.get("rstd", rows.column)},
+                            {kLayerNormBackwardKernel, {}, {rows.whole, rows.row, rows.row}});
+  }
   const Dims axes = normalized_axes(call, x);
   const Dims rows = other_axes(x.rank(), axes);
   const auto per_row = [&](Name name) {
@@ -91,10 +151,17 @@ Results batch_norm_backward(Call& call) {
   const Op grad = call.tensor("grad_out", x.dtype());
   const Op scale = training ? per_channel(call, "save_invstd", x)
                             : inverse_deviation(call, per_channel(call, "running_var", x));
-  const Op normal = (x - per_channel(call, training ? "save_mean" : "running_mean", x)) * scale;
+  const Op mean = per_channel(call, training ? "save_mean" : "running_mean", x);
+  const Op channels = by_channel(x, axes);
+  const Ops sums = channels ? channel_sums(kGradientSumsKernel,
+                                           {by_channel(grad, axes), channels, mean}, x, axes)
+                            : Ops{keep_axes(sum_of(grad, axes), axes),
+                                  keep_axes(sum_of(grad * (x - mean), axes), axes)};
+  const auto count = static_cast<double>(product(pick(x.dims(), axes)));
+  const Op slope = sums[1] * scale * scale / count;
   const Op factor = call.has("weight") ? scale * per_channel(call, "weight", x) : scale;
-  return {(training ? through_statistics(grad, normal, axes) : grad) * factor,
-          sum_of(grad * normal, axes), sum_of(grad, axes)};
+  return {(training ? grad - sums[0] / count - (x - mean) * slope : grad) * factor, sums[1] * scale,
+          sums[0]};
 }
 
 // [batch, group, channel within it, place].

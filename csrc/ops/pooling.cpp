@@ -84,8 +84,6 @@ Ops reduce_unrolled(const Ops& arrays, const Ops& identities, const Pooling& poo
   return best;
 }
 
-bool is_tuned(Op x) { return x.builder().host_kernels && x.dtype() == DType::kF32; }
-
 Ops tuned_max_pool(Op x, const Pooling& pooling) {
   const Dims last = {x.rank() - 2, x.rank() - 1};
   const Dims planes = {x.numel() / product(pick(x.dims(), last))};
@@ -102,7 +100,7 @@ Results max_pool(Call& call) {
   constexpr int64_t kLargestUnrolled = 4;
   const Op x = call.widened("self");
   const Pooling pooling(call, x.dims(), call.result().dims);
-  if (is_tuned(x) && pooling.spatial == 2) return tuned_max_pool(x, pooling);
+  if (is_for_kernels(x) && pooling.spatial == 2) return tuned_max_pool(x, pooling);
   hlo::Builder& builder = call.builder();
   const Ops arrays = {x, plane_positions(builder, x.dims(), pooling.leading)};
   const Ops identities = {lowest(builder, x.dtype()), highest(builder, DType::kI32)};
@@ -120,7 +118,7 @@ Op unpooled(Call& call, Op values, bool adds) {
   const Dims rows = {planes, values.numel() / planes};
   const Op indices = call.checked_indices(reshape(call.tensor("indices"), rows), places);
   const Type type{values.dtype(), {planes, places}};
-  if (adds && is_tuned(values)) {
+  if (adds && is_for_kernels(values)) {
     return hlo::custom_call({reshape(values, rows), convert(indices, DType::kI32)},
                             {kUnpoolKernel, {}, {type}})[0];
   }
@@ -133,7 +131,7 @@ Op sum_unpooled(Call& call) { return unpooled(call, call.widened(0), true); }
 Op max_pool_backward(Call& call) {
   const Op grad = call.widened("grad_output");
   const Pooling pooling(call, call.result().dims, grad.dims());
-  if (is_tuned(grad) || !pooling.tiles()) return sum_unpooled(call);
+  if (is_for_kernels(grad) || !pooling.tiles()) return sum_unpooled(call);
   return select(eq(spread_over_tiles(call.tensor("indices", DType::kI32), pooling, -1),
                    plane_positions(call.builder(), pooling.input, pooling.leading)),
                 spread_over_tiles(grad, pooling, 0), 0);

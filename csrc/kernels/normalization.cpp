@@ -1,0 +1,147 @@
+// Float32 layer norm, and the sums of the other norms, each in one trip through memory.
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "kernels/loops.h"
+#include "kernels/threads.h"
+#include "ops/kernel_names.h"
+
+namespace torch_pjrt::kernels {
+namespace {
+
+TORCH_PJRT_WIDELY_VECTORIZED void normalize_rows(const pjrt::HostCall& call, Range rows) {
+  const int64_t width = call.operand(0).dims[1];
+  const auto count = static_cast<double>(width);
+  const float* const input = floats(call.operand(0));
+  const float* const weight = floats(call.operand(1));
+  const float* const bias = floats(call.operand(2));
+  float* const output = floats(call.result(0));
+  float* const means = floats(call.result(1));
+  float* const scales = floats(call.result(2));
+  const auto epsilon = std::bit_cast<double>(call.config()[0]);
+  for (int64_t row = rows.start; row < rows.end(); ++row) {
+    const float* const x = input + row * width;
+    const auto mean = static_cast<float>(sum_over(width, [&](int64_t i) { return x[i]; }) / count);
+    const double squares =
+        sum_over(width, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
+    const float scale = 1 / std::sqrt(static_cast<float>(squares / count + epsilon));
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i)
+      output[row * width + i] = (x[i] - mean) * scale * weight[i] + bias[i];
+    means[row] = mean;
+    scales[row] = scale;
+  }
+}
+
+// ([row, column], weight, bias) -> (output, mean, inverse deviation), given epsilon's bits.
+void layer_norm(const pjrt::HostCall& call) {
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  for_each_range(call, dims[0], dims[1], [&](Range rows) { normalize_rows(call, rows); });
+}
+
+// Adds the rows' share of the weight's gradient to `sums`, and the bias's after it.
+TORCH_PJRT_WIDELY_VECTORIZED void differentiate_rows(const pjrt::HostCall& call, Range rows,
+                                                     float* sums) {
+  const int64_t width = call.operand(0).dims[1];
+  const auto count = static_cast<double>(width);
+  const float* const grads = floats(call.operand(0));
+  const float* const input = floats(call.operand(1));
+  const float* const weight = floats(call.operand(2));
+  const float* const means = floats(call.operand(3));
+  const float* const scales = floats(call.operand(4));
+  float* const output = floats(call.result(0));
+  for (int64_t row = rows.start; row < rows.end(); ++row) {
+    const float* const grad = grads + row * width;
+    const float* const x = input + row * width;
+    const float mean = means[row];
+    const float scale = scales[row];
+    const auto shift =
+        static_cast<float>(sum_over(width, [&](int64_t i) { return grad[i] * weight[i]; }) / count);
+    const auto slope = static_cast<float>(
+        sum_over(width, [&](int64_t i) { return grad[i] * weight[i] * (x[i] - mean); }) * scale /
+        count);
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) {
+      const float normal = (x[i] - mean) * scale;
+      output[row * width + i] = (grad[i] * weight[i] - shift - normal * slope) * scale;
+      sums[i] += grad[i] * normal;
+      sums[width + i] += grad[i];
+    }
+  }
+}
+
+// (grad, input, weight, mean, inverse deviation) -> the gradients of input, weight and bias.
+void layer_norm_backward(const pjrt::HostCall& call) {
+  constexpr int64_t kRowsPerTask = 128;
+  const int64_t rows = call.operand(0).dims[0];
+  const int64_t width = call.operand(0).dims[1];
+  const int64_t tasks = parts_in(rows, kRowsPerTask);
+  std::vector<float> sums(tasks * 2 * width);
+  for_each_task(call, threads_for(call, rows * width * kElementCost), tasks, [&](int64_t task) {
+    differentiate_rows(call, Range::part(task, tasks, rows), &sums[task * 2 * width]);
+  });
+  for (int64_t task = 1; task < tasks; ++task) {
+    for (int64_t i = 0; i < 2 * width; ++i) sums[i] += sums[task * 2 * width + i];
+  }
+  std::copy_n(sums.data(), width, floats(call.result(1)));
+  std::copy_n(sums.data() + width, width, floats(call.result(2)));
+}
+
+// Sums over the first and last axes of [sample, channel, place]. A term is given its position.
+template <typename Term>
+[[gnu::always_inline]] inline double sum_over_channel(std::span<const int64_t> dims,
+                                                      int64_t channel, const Term& term) {
+  double total = 0;
+  for (int64_t sample = 0; sample < dims[0]; ++sample) {
+    const int64_t first = (sample * dims[1] + channel) * dims[2];
+    total += sum_over(dims[2], [&](int64_t i) { return term(first + i); });
+  }
+  return total;
+}
+
+TORCH_PJRT_WIDELY_VECTORIZED void find_moments(const pjrt::HostCall& call, Range channels) {
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  const float* const x = floats(call.operand(0));
+  const auto count = static_cast<double>(dims[0] * dims[2]);
+  for (int64_t channel = channels.start; channel < channels.end(); ++channel) {
+    const auto mean = static_cast<float>(
+        sum_over_channel(dims, channel, [&](int64_t i) { return x[i]; }) / count);
+    const double squares =
+        sum_over_channel(dims, channel, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
+    floats(call.result(0))[channel] = mean;
+    floats(call.result(1))[channel] = static_cast<float>(squares / count);
+  }
+}
+
+TORCH_PJRT_WIDELY_VECTORIZED void find_gradient_sums(const pjrt::HostCall& call, Range channels) {
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  const float* const grad = floats(call.operand(0));
+  const float* const x = floats(call.operand(1));
+  for (int64_t channel = channels.start; channel < channels.end(); ++channel) {
+    const float mean = floats(call.operand(2))[channel];
+    floats(call.result(0))[channel] =
+        static_cast<float>(sum_over_channel(dims, channel, [&](int64_t i) { return grad[i]; }));
+    floats(call.result(1))[channel] = static_cast<float>(
+        sum_over_channel(dims, channel, [&](int64_t i) { return grad[i] * (x[i] - mean); }));
+  }
+}
+
+template <void (*kWork)(const pjrt::HostCall&, Range)>
+void for_each_channel(const pjrt::HostCall& call) {
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  for_each_range(call, dims[1], dims[0] * dims[2], [&](Range channels) { kWork(call, channels); });
+}
+
+}  // namespace
+
+void register_normalization(const pjrt::Client& client) {
+  pjrt::register_host_function<layer_norm>(client, ops::kLayerNormKernel);
+  pjrt::register_host_function<layer_norm_backward>(client, ops::kLayerNormBackwardKernel);
+  // ([sample, channel, place]) -> each channel's mean and variance.
+  pjrt::register_host_function<for_each_channel<find_moments>>(client, ops::kMomentsKernel);
+  // (grad, input, mean) -> each channel's sums of grad and of grad * (input - mean).
+  pjrt::register_host_function<for_each_channel<find_gradient_sums>>(client,
+                                                                     ops::kGradientSumsKernel);
+}
+
+}  // namespace torch_pjrt::kernels
