@@ -1,5 +1,7 @@
 """Each patch works, and is still needed: without it, stock PyTorch gets the device wrong."""
 
+import importlib
+
 import pytest
 import torch
 from support import run_python
@@ -36,6 +38,9 @@ def test_the_patches_are_still_needed():
         assert dist.group.WORLD.name() == "undefined"
         assert dist.broadcast not in functional.traceable_collective_remaps
         assert torch._dynamo.lookup_backend("openxla").__module__.startswith("torch._dynamo")
+        assert not torch._subclasses.fake_tensor._is_indexed_device_type("xla")
+        from torch.distributed.device_mesh import DeviceMesh
+        assert not hasattr(DeviceMesh("xla", [0]), "_dim_group_names")
         import resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         print("only byteswap is left", flush=True)
@@ -47,3 +52,20 @@ def test_the_patches_are_still_needed():
     )
     assert done.stdout == "only byteswap is left\n", done.stderr
     assert done.returncode < 0
+
+
+def test_a_fake_tensor_made_on_xla_meets_one_on_its_first_device():
+    with torch._subclasses.FakeTensorMode():
+        assert (torch.ones(2, device="xla") + torch.ones(2, device="xla:0")).device.index == 0
+
+
+def test_a_library_is_patched_once_whole_even_if_it_is_what_imports_torch(tmp_path, monkeypatch):
+    (tmp_path / "early_library.py").write_text(
+        "from torch_pjrt._import_hook import after_library_import\n"
+        "after_library_import(__name__, lambda module: module.patches.append(1))\n"
+        "after_library_import(__name__, lambda module: module.renamed)\n"
+        "patches = []\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(UserWarning, match="does not know this version of early_library.*renamed"):
+        assert importlib.import_module("early_library").patches == [1]

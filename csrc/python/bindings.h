@@ -11,6 +11,7 @@
 namespace torch_pjrt::python {
 
 void bind_debugging(pybind11::module_& module);
+void bind_sharding(pybind11::module_& module);
 // From a torch_pjrt.debugging.Debugging.
 std::shared_ptr<graph::Observer> make_observer(const pybind11::handle& settings);
 

@@ -273,6 +273,7 @@ PYBIND11_MODULE(_C, module) {
   bind_programs(module);
   bind_memory(module);
   python::bind_debugging(module);
+  python::bind_sharding(module);
   bind_metrics(module);
   bind_compiler(module);
   bind_distributed(module);

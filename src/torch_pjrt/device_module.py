@@ -4,12 +4,15 @@ import contextlib
 
 import torch
 
-from torch_pjrt import _C, steps
+from torch_pjrt import _C, steps, streams
 
 Device = torch.device | str | int | None
 
 # Without this, torch.utils.checkpoint does not restore the generator, and redraws its dropout.
 _initialized = True
+
+Event, Stream = streams.Event, streams.Stream
+stream, current_stream = streams.stream, streams.current_stream
 
 
 def is_available() -> bool:

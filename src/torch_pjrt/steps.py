@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -60,10 +61,20 @@ def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Ends the program, unless the training loop does that itself."""
     if torch.compiler.is_compiling() or _open_regions or not _C.is_running():
         return
+    if _is_inside_another_step(sys._getframe(1)):
+        return
     loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _syncs
     _syncs_at_last_step[optimizer] = _syncs
     if not loop_syncs and any(p.is_xla for g in optimizer.param_groups for p in g["params"]):
         _C.sync(settings.sync_waits(), "the optimizer stepped")
+
+
+def _is_inside_another_step(step: FrameType) -> bool:
+    """A wrapper such as ZeRO has more to record once the optimizer inside it has stepped."""
+    caller = step.f_back
+    while caller is not None and caller.f_code is not step.f_code:
+        caller = caller.f_back
+    return caller is not None
 
 
 def note_failure() -> None:

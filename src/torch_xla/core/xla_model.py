@@ -103,8 +103,16 @@ def save(
 
 
 def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return [p.grad.data for p in parameters if p.grad is not None]
+    """But for those that are sharded over all ranks, which have been reduced already."""
+    gradients: list[torch.Tensor] = []
+    for gradient in (p.grad for group in optimizer.param_groups for p in group["params"]):
+        if gradient is None:
+            continue
+        if not hasattr(gradient, "device_mesh"):
+            gradients.append(gradient.data)
+        elif gradient.device_mesh.size() < runtime.world_size():
+            gradients.append(gradient.detach().to_local())
+    return gradients
 
 
 def reduce_gradients(

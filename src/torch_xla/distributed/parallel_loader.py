@@ -42,7 +42,10 @@ class ParallelLoader:
         self._cpu_loader, self._device = cpu_loader, torch.device(devices[0])
         self._batches_per_execution = batches_per_execution
         upload = functools.partial(_nested.to_device, device=self._device)
-        self._batches = Prefetcher(map(upload, cpu_loader), device_prefetch_size)
+        batches = (upload(batch) for batch in cpu_loader)
+        # Accelerate's loaders tell the loop which batch is the last, so they must not run ahead.
+        is_watched = hasattr(cpu_loader, "gradient_state")
+        self._batches = batches if is_watched else Prefetcher(batches, device_prefetch_size)
         weakref.finalize(self, self._batches.close)  # For a loop that breaks off.
 
     def per_device_loader(self, device: torch.device | str) -> "PerDeviceLoader":

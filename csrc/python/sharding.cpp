@@ -1,0 +1,19 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/resize.h"
+#include "distributed/fsdp.h"
+#include "python/bindings.h"
+
+namespace torch_pjrt::python {
+
+void bind_sharding(pybind11::module_& module) {
+  using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+  module.def("resize_storage", device::resize_storage, WithoutGil());
+  module.def(
+      "hold_collectives_for",
+      [](const std::vector<at::Tensor>& tensors) { distributed::hold_collectives_for(tensors); },
+      WithoutGil());
+}
+
+}  // namespace torch_pjrt::python
