@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-SPMD = "SPMD is not available; run a process for each device, with DistributedDataParallel"
-SHARDING = "sharded training is not available; use DistributedDataParallel"
+SPMD = "SPMD is not available; run a process for each device, with DTensor, fully_shard or DDP"
 EXPORT = "exporting a model is not available; xm.get_stablehlo gives a pending graph"
 LOOPS = "loops inside a program are not available; write the loop in Python"
 

@@ -177,6 +177,39 @@ torch_xla.debug.profiler
     Trace(name, **kwargs)
     StepTrace(name, **kwargs)
     trace_me(scope)
+torch_xla.distributed.fsdp
+    XlaFullyShardedDataParallel(module, reshard_after_forward=True, flatten_parameters=False,
+        execute_sharding_on_init=True, optimization_barrier_in_forward=True,
+        optimization_barrier_in_backward=True, sync_on_finalization=False,
+        disable_reshard_on_root=True, compute_dtype=None, buffer_dtype=None,
+        fp32_reduce_scatter=False, sharding_groups=None, sharding_rank=None,
+        sharding_world_size=None, shard_param_on_dim_0=False, pin_layout_in_collective_ops=True,
+        reduce_scatter_bucket_size_mb=0, coalesce_all_gather_ops=False, auto_wrap_policy=None,
+        auto_wrapper_callable=None, param_init_fn=None)
+    XlaFullyShardedDataParallel.clip_grad_norm_(self, max_norm, norm_type=2.0, groups=None)
+    XlaFullyShardedDataParallel.no_sync(self)
+    XlaFullyShardedDataParallel.get_shard_metadata(self)
+    checkpoint_module(module)
+    consolidate_sharded_state_dicts(state_dict_list, shard_metadata)
+    consolidate_sharded_model_checkpoints(ckpt_prefix, ckpt_suffix='*.pth', save_path='',
+        save_model=True)
+torch_xla.distributed.fsdp.wrap
+    size_based_auto_wrap_policy(module, recurse, unwrapped_params, min_num_params=10**8,
+        force_leaf_modules=None, exclude_wrap_modules=None)
+    transformer_auto_wrap_policy(module, recurse, unwrapped_params, transformer_layer_cls)
+    lambda_auto_wrap_policy(module, recurse, unwrapped_params, lambda_fn)
+    always_wrap_policy
+torch_xla.distributed.zero_redundancy_optimizer
+    ZeroRedundancyOptimizer(params, optimizer_class, optimizer_dtype=None, grad_clipping=True,
+        max_norm=None, pin_layout=True, sharding_groups=None, grad_norm_groups=None,
+        lazy_init=False, bucket_cap_mb_all_gather=0, bucket_cap_mb_reduce_scatter=0,
+        use_grad_acc_hook=False, save_master_weights=False, higher_cc_precision=False, **defaults)
+    ZeroRedundancyOptimizer.step(self, closure=None, **kwargs)
+    ZeroRedundancyOptimizer.zero_grad(self, set_to_none=False)
+    ZeroRedundancyOptimizer.init_zero(self)
+torch_xla.distributed.spmd
+    xla_distribute_tensor
+    xla_distribute_module
 torch_xla.amp
     autocast(device, enabled=True, dtype=None, cache_enabled=True)
     GradScaler(init_scale=2.**16, growth_factor=2.0, backoff_factor=0.5, growth_interval=2000,
@@ -238,14 +271,9 @@ UNBUILT = {
     "torch_xla.distributed.spmd": "Mesh HybridMesh set_global_mesh get_global_mesh get_1d_mesh "
     "mark_sharding mark_sharding_with_gradients annotate_custom_sharding clear_sharding shard_as "
     "enable_manual_sharding disable_manual_sharding ShardingSpec XLAShardedTensor XLAShard "
-    "xla_distribute_tensor xla_distribute_module auto_policy apply_backward_optimization_barrier",
+    "auto_policy apply_backward_optimization_barrier",
     "torch_xla.distributed.spmd.debugging": "visualize_tensor_sharding",
     "torch_xla.experimental.xla_sharding": "Mesh mark_sharding",
-    "torch_xla.distributed.fsdp": "XlaFullyShardedDataParallel checkpoint_module "
-    "consolidate_sharded_state_dicts consolidate_sharded_model_checkpoints",
-    "torch_xla.distributed.fsdp.wrap": "size_based_auto_wrap_policy transformer_auto_wrap_policy "
-    "lambda_auto_wrap_policy always_wrap_policy",
-    "torch_xla.distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
     "torch_xla.experimental.spmd_fully_sharded_data_parallel": "SpmdFullyShardedDataParallel",
     "torch_xla.experimental.distributed_checkpoint": "SPMDSavePlanner SPMDLoadPlanner "
     "prime_optimizer CheckpointManager",

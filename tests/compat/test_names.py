@@ -41,7 +41,11 @@ def test_every_name_has_its_signature():
 def test_every_name_is_used_by_a_test_of_its_behaviour():
     used = set()
     files = ["compat/test_*.py", "debugging/*.py", "test_torch_xla.py", "test_disk_cache.py"]
-    for path in [p for name in [*files, "*/test_xm.py"] for p in (ROOT / "tests").glob(name)]:
+    for path in [
+        p
+        for name in [*files, "*/test_xm.py", "*/test_adapters.py"]
+        for p in (ROOT / "tests").glob(name)
+    ]:
         for node in ast.walk(ast.parse(path.read_text())):
             used.update(getattr(node, field, None) for field in ("attr", "id", "name"))
     unused = [name for _, name, _ in listed() if not used.issuperset(name.split("."))]

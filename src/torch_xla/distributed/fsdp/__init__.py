@@ -1,12 +1,15 @@
-"""Not built: each name raises when it is used."""
+"""PyTorch/XLA's FSDP, over PyTorch's fully_shard."""
 
-from torch_xla import _unbuilt
+from torch_xla.distributed.fsdp._consolidation import (
+    consolidate_sharded_model_checkpoints,
+    consolidate_sharded_state_dicts,
+)
+from torch_xla.distributed.fsdp.utils import checkpoint_module
+from torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel import XlaFullyShardedDataParallel
 
-XlaFullyShardedDataParallel = _unbuilt.cls("XlaFullyShardedDataParallel", _unbuilt.SHARDING)
-checkpoint_module = _unbuilt.function("checkpoint_module", _unbuilt.SHARDING)
-consolidate_sharded_model_checkpoints = _unbuilt.function(
-    "consolidate_sharded_model_checkpoints", _unbuilt.SHARDING
-)
-consolidate_sharded_state_dicts = _unbuilt.function(
-    "consolidate_sharded_state_dicts", _unbuilt.SHARDING
-)
+__all__ = [
+    "XlaFullyShardedDataParallel",
+    "checkpoint_module",
+    "consolidate_sharded_model_checkpoints",
+    "consolidate_sharded_state_dicts",
+]

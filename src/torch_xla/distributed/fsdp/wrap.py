@@ -1,8 +1,39 @@
-"""Not built: each name raises when it is used."""
+"""Policies for `auto_wrap_policy`. Each is asked whether to look inside a module (`recurse`), and
+then whether to wrap it, given how many of its parameters are not wrapped yet."""
 
-from torch_xla import _unbuilt
+from collections.abc import Callable, Collection
 
-always_wrap_policy = _unbuilt.function("always_wrap_policy", _unbuilt.SHARDING)
-lambda_auto_wrap_policy = _unbuilt.function("lambda_auto_wrap_policy", _unbuilt.SHARDING)
-size_based_auto_wrap_policy = _unbuilt.function("size_based_auto_wrap_policy", _unbuilt.SHARDING)
-transformer_auto_wrap_policy = _unbuilt.function("transformer_auto_wrap_policy", _unbuilt.SHARDING)
+from torch import nn
+from torch.distributed.fsdp import wrap as stock
+
+Kinds = Collection[type[nn.Module]]
+
+
+def always_wrap_policy(*_args: object, **_kwargs: object) -> bool:
+    return True
+
+
+def lambda_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, lambda_fn: Callable[[nn.Module], bool]
+) -> bool:
+    return stock.lambda_auto_wrap_policy(module, recurse, unwrapped_params, lambda_fn)
+
+
+def transformer_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, transformer_layer_cls: Kinds
+) -> bool:
+    kinds = set(transformer_layer_cls)
+    return stock.transformer_auto_wrap_policy(module, recurse, unwrapped_params, kinds)
+
+
+def size_based_auto_wrap_policy(
+    module: nn.Module,
+    recurse: bool,
+    unwrapped_params: int,
+    min_num_params: int = 10**8,
+    force_leaf_modules: set[type[nn.Module]] | None = None,
+    exclude_wrap_modules: set[type[nn.Module]] | None = None,
+) -> bool:
+    return stock.size_based_auto_wrap_policy(
+        module, recurse, unwrapped_params, min_num_params, force_leaf_modules, exclude_wrap_modules
+    )

@@ -1,6 +1,8 @@
-"""Not built: each function and class raises when it is used."""
+"""SPMD is not built: but for DTensor's two entry points, each name raises when it is used."""
 
 import enum
+
+from torch.distributed.tensor import distribute_module, distribute_tensor
 
 from torch_xla import _unbuilt
 
@@ -34,5 +36,5 @@ mark_sharding = _unbuilt.function("mark_sharding", _unbuilt.SPMD)
 mark_sharding_with_gradients = _unbuilt.function("mark_sharding_with_gradients", _unbuilt.SPMD)
 set_global_mesh = _unbuilt.function("set_global_mesh", _unbuilt.SPMD)
 shard_as = _unbuilt.function("shard_as", _unbuilt.SPMD)
-xla_distribute_module = _unbuilt.function("xla_distribute_module", _unbuilt.SPMD)
-xla_distribute_tensor = _unbuilt.function("xla_distribute_tensor", _unbuilt.SPMD)
+xla_distribute_module = distribute_module
+xla_distribute_tensor = distribute_tensor
