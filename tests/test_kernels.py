@@ -44,6 +44,14 @@ PROGRAM = """
     add(lambda x, w: F.batch_norm(x + 5, None, None, w, training=True), (9, 7, 41, 30), (7,))
     add(lambda x: (9 * x).softmax(1), (70, 2500))
     add(lambda x: (9 * x).log_softmax(1), (70, 2500))
+    add(torch.mm, (77, 600), (600, 333))
+    for optimizer in (torch.optim.Adam, torch.optim.AdamW):
+        weight = torch.nn.Parameter(torch.randn(300, 301).to("xla"))
+        weight.grad = torch.randn(300, 301).to("xla") + 9
+        step = optimizer([weight], 0.1, weight_decay=0.2).step
+        for _ in range(3):
+            step()
+            results.append(weight.detach().clone())
     wide = torch.randn(700, 900).to("xla")
     results += [wide.mean(0), wide.mean(1), wide.mean()]
     wide[3, 5] = torch.nan
@@ -63,6 +71,7 @@ KERNELS = (
         for name in ("attention", "layer_norm", "softmax")
         for end in ("", "_backward")
     ),
+    "adam",
     "moments",
     "gradient_sums",
 )

@@ -259,7 +259,7 @@ void forward(const pjrt::HostCall& call) {
         });
       }};
   for_each_region(
-      call, 1, c.output.channels, c.columns, c.rows,
+      call, 1, c.output.channels, c.columns, c.rows, 1,
       [&](int64_t, Range rows, Range columns) { multiply(product, rows, columns, c.rows); });
 }
 
@@ -310,7 +310,7 @@ void weight_gradient(const pjrt::HostCall& call) {
                    c.rows);
       }};
   for_each_region(
-      call, 1, c.rows, c.output.channels, c.columns,
+      call, 1, c.rows, c.output.channels, c.columns, 1,
       [&](int64_t, Range rows, Range columns) { multiply(product, rows, columns, c.columns); });
 }
 

@@ -3,13 +3,15 @@
 #include <array>
 #include <cstdlib>
 #include <memory>
-#include <numeric>
 
 namespace torch_pjrt::kernels {
 namespace {
 
 // The sums that wait for further depth stay in the second-level cache with the panel.
 constexpr int64_t kMostRows = 24 * kBlockRows;
+
+constexpr int64_t kLine = 64 / sizeof(float);
+constexpr int64_t kTermsPerFetch = 4;
 
 using Eight = float __attribute__((vector_size(32), aligned(4)));
 using Sixteen = float __attribute__((vector_size(64), aligned(4)));
@@ -20,11 +22,11 @@ struct alignas(64) Buffers {
   std::array<float, kMostRows * kPanel> sums;
 };
 
-// Rows past the last repeat it, into sums that nobody reads.
+// Rows past the last repeat it, and are not stored.
 template <typename Vector, int kVectors>
 [[gnu::always_inline]] inline void multiply_tile(const Block& block, int64_t row, int64_t column) {
   constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
-  float* const out = block.sums + row * kPanel + column;
+  float* const out = block.sums + row * block.sums_row + column;
   const float* lefts[kTileRows];
   Vector sums[kTileRows][kVectors];
 #pragma GCC unroll 6
@@ -35,7 +37,8 @@ template <typename Vector, int kVectors>
   }
   const float* right = block.right + column;
   const int64_t step = block.left.column;
-  for (int64_t at = 0, end = block.depth * step; at != end; at += step, right += kPanel) {
+  int64_t at = 0;
+  const auto add_term = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 4
@@ -43,12 +46,30 @@ template <typename Vector, int kVectors>
         sums[i][j] += lefts[i][at] * *reinterpret_cast<const Vector*>(right + j * kLanes);
       }
     }
+    at += step;
+    right += kPanel;
+  };
+  const auto add_terms_fetching = [&](const float* line) __attribute__((always_inline)) {
+    __builtin_prefetch(line, 0, 2);
+#pragma GCC unroll 1
+    for (const int64_t end = at + kTermsPerFetch * step; at != end;) add_term();
+  };
+  const int64_t rows = std::min(kTileRows, block.rows - row);
+  if (block.wishes != nullptr) {
+    constexpr int64_t kLines = kVectors * kLanes / kLine;
+    int64_t fetches = block.depth / kTermsPerFetch;
+
+    for (int64_t i = 0; i < rows * kLines && fetches > 0; ++i, --fetches)
+      add_terms_fetching(out + i / kLines * block.sums_row + i % kLines * kLine);
+    for (const float* line : block.wishes->take(fetches)) add_terms_fetching(line);
   }
+  for (const int64_t end = block.depth * step; at != end;) add_term();
 #pragma GCC unroll 6
   for (int i = 0; i < kTileRows; ++i) {
+    if (i == rows) break;
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
-      Vector& sum = *reinterpret_cast<Vector*>(out + i * kPanel + j * kLanes);
+      Vector& sum = *reinterpret_cast<Vector*>(out + i * block.sums_row + j * kLanes);
       sum = block.is_first ? sums[i][j] : sum + sums[i][j];
     }
   }
@@ -117,6 +138,18 @@ void multiply_panel(const Product& product, Range rows, Range columns, int64_t d
 
 }  // namespace
 
+void Wishes::add(Strided block, int64_t rows, int64_t columns) {
+  if (block.column != 1) {
+    block = block.transposed();
+    std::swap(rows, columns);
+  }
+  size_t next = lines_.size();
+  lines_.resize(next + rows * parts_in(columns, kLine));
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; j += kLine) lines_[next++] = block.data + i * block.row + j;
+  }
+}
+
 void multiply_block(const Block& block) {
 #ifdef __x86_64__
   // ATen's switch, which lets a test reach the narrower code.
@@ -176,17 +209,20 @@ Strided block_of(Strided matrix, Range rows, Range depth, float* buffer) {
 }
 
 void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, int64_t columns,
-                     int64_t depth, const std::function<void(int64_t, Range, Range)>& work) {
+                     int64_t depth, int64_t widest,
+                     const std::function<void(int64_t, Range, Range)>& work) {
   const int64_t threads = threads_for(call, batch * rows * std::max<int64_t>(columns, 16) * depth);
-  const int64_t panels = (columns + kPanel - 1) / kPanel;
-  // Each part of the rows packs the panel again, so there are no more than balance needs.
-  const int64_t tasks = batch * panels;
-  const int64_t bands =
-      tasks % threads == 0 || tasks > 4 * threads ? 1 : threads / std::gcd(tasks, threads);
-  for_each_task(call, threads, tasks * bands, [&](int64_t task) {
-    const int64_t panel = task / bands;
-    work(panel / panels, Range::part(task % bands, bands, rows, kTileRows),
-         Range::part(panel % panels, panels, columns, kPanel));
+  const int64_t panels = parts_in(columns, kPanel);
+  int64_t across = parts_in(panels, widest);
+  int64_t down = 1;
+  // Each region reads its operands again, so there are no more than balance needs.
+  while (batch * across * down % threads != 0 && batch * across * down <= 4 * threads) {
+    const bool is_wide = columns / across >= rows / down && panels % (across + 1) == 0;
+    ++(is_wide ? across : down);
+  }
+  for_each_task(call, threads, batch * across * down, [&](int64_t task) {
+    work(task / down / across, Range::part(task % down, down, rows, kTileRows),
+         Range::part(task / down % across, across, columns, kPanel));
   });
 }
 

@@ -8,6 +8,9 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <span>
+#include <utility>
+#include <vector>
 
 #include "kernels/loops.h"
 #include "kernels/threads.h"
@@ -35,7 +38,26 @@ struct Strided {
   Strided transposed() const { return {data, column, row}; }
 };
 
-// Sets a panel of sums to a product, or adds to it. It spoils the rest of the last tile of rows.
+// Memory that will be wanted soon. Multiplying fetches it, a line now and then, at no cost in time.
+class Wishes {
+ public:
+  // One of the block's strides must be one.
+  void add(Strided block, int64_t rows, int64_t columns);
+  void clear() {
+    lines_.clear();
+    taken_ = 0;
+  }
+  std::span<const float* const> take(size_t most) {
+    const size_t count = std::min(most, lines_.size() - taken_);
+    return std::span(lines_).subspan(std::exchange(taken_, taken_ + count), count);
+  }
+
+ private:
+  std::vector<const float*> lines_;
+  size_t taken_ = 0;
+};
+
+// Sets some sums to a product, or adds to them. It spoils the rest of their panel's columns.
 struct Block {
   Strided left;
   const float* right;
@@ -44,6 +66,8 @@ struct Block {
   int64_t columns;
   int64_t depth;
   bool is_first;
+  int64_t sums_row = kPanel;
+  Wishes* wishes = nullptr;
 };
 void multiply_block(const Block& block);
 
@@ -62,9 +86,10 @@ void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t 
 // Serves as Product::left for a plain matrix.
 Strided block_of(Strided matrix, Range rows, Range depth, float* buffer);
 
-// Shares a batch of results of `rows` by `columns` out between the threads.
+// Shares a batch of results of `rows` by `columns` out between the threads, in regions that are at
+// most `widest` panels wide.
 void for_each_region(const pjrt::HostCall& call, int64_t batch, int64_t rows, int64_t columns,
-                     int64_t depth,
+                     int64_t depth, int64_t widest,
                      const std::function<void(int64_t, Range rows, Range columns)>& work);
 
 }  // namespace torch_pjrt::kernels

@@ -6,6 +6,7 @@
 
 namespace torch_pjrt::kernels {
 
+void register_adam(const pjrt::Client& client);
 void register_attention(const pjrt::Client& client);
 void register_convolution(const pjrt::Client& client);
 void register_grouped_convolution(const pjrt::Client& client);
@@ -16,6 +17,7 @@ void register_reduction(const pjrt::Client& client);
 void register_softmax(const pjrt::Client& client);
 
 inline void register_kernels(const pjrt::Client& client) {
+  register_adam(client);
   register_attention(client);
   register_convolution(client);
   register_grouped_convolution(client);

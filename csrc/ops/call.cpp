@@ -107,7 +107,11 @@ Op Call::widened(Name name) { return tensor(name, math_type_of(type_of(name).dty
 Op Call::random_key() const { return bitcast(scalars_.back(), DType::kU64); }
 
 void Call::mutate(Name name, Op value) {
-  if (type_of(name).numel() != 0) mutations_.emplace_back(operand(name).index, value);
+  if (type_of(name).numel() == 0) return;
+  // In one order, whichever way the lowering goes for this plugin.
+  const size_t index = operand(name).index;
+  const auto is_later = [&](const auto& mutation) { return mutation.first > index; };
+  mutations_.emplace(std::ranges::find_if(mutations_, is_later), index, value);
 }
 
 Op Call::checked_indices(Op indices, int64_t size) {

@@ -26,6 +26,7 @@ constexpr const char* kMomentsKernel = "torch_pjrt.moments";
 constexpr const char* kGradientSumsKernel = "torch_pjrt.gradient_sums";
 constexpr const char* kSoftmaxKernel = "torch_pjrt.softmax";
 constexpr const char* kSoftmaxBackwardKernel = "torch_pjrt.softmax_backward";
+constexpr const char* kAdamKernel = "torch_pjrt.adam";
 constexpr const char* kSumKernel = "torch_pjrt.sum";
 constexpr const char* kMaximumKernel = "torch_pjrt.maximum";
 

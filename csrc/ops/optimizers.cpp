@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -41,9 +42,24 @@ class Step {
   Call& call_;
 };
 
+Results adam_by_kernel(const Step& step, bool decoupled) {
+  Ops operands = {step.parameter, step.state("exp_avgs"), step.state("exp_avg_sqs"), step.grad};
+  for (const char* name : {"lr", "beta1", "beta2", "weight_decay", "eps", "state_steps"})
+    operands.push_back(step.setting(name));
+  hlo::CustomCall how{kAdamKernel, {decoupled}, std::vector(3, step.parameter.type())};
+  how.operand_to_result_aliases = {{0, 0}, {1, 1}, {2, 2}};
+  const Ops updated = hlo::custom_call(operands, how);
+  step.write("self", updated[0]);
+  step.write("exp_avgs", updated[1]);
+  step.write("exp_avg_sqs", updated[2]);
+  return Ops{};
+}
+
 Results adam(Call& call) {
   const Step step(call);
   const bool decoupled = call.is_named("adamw");
+  if (is_for_kernels(step.parameter) && !call.flag("amsgrad") && !call.has("found_inf"))
+    return adam_by_kernel(step, decoupled);
   const Op grad = decoupled ? step.grad : step.decayed_grad();
   const Op rate = step.setting("lr");
   const Op beta1 = step.setting("beta1");

@@ -18,6 +18,7 @@ _COMPILE_OPTIONS: dict[str, settings.Option] = {
     "xla_cpu_enable_fast_min_max": False,
     # Else a conversion to bfloat16 and back may be skipped.
     "xla_allow_excess_precision": False,
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
