@@ -35,7 +35,11 @@ operators: install
 	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
 
 bench: install
-	$(BIN)/python benchmarks/steps.py
+	$(BIN)/pip install --quiet transformers
+	$(BIN)/python benchmarks/steps.py --chart build/steps.svg
+	$(BIN)/python benchmarks/steps.py --pretrained --modes eager lazy
+	$(BIN)/python benchmarks/depth.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
 
 lint: install

@@ -1,4 +1,4 @@
-"""Times collectives on the xla backend beside Gloo, call by call in the same processes.
+"""Times collectives and DDP steps on the xla backend beside Gloo, by turns in the same processes.
 
     torchrun --standalone --nproc-per-node 2 benchmarks/collectives.py
 
@@ -7,10 +7,14 @@ A time is the slowest rank's median for one call, launched and waited for, in mi
 
 import statistics
 import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from models import TASKS, Task
+from torch.nn.parallel import DistributedDataParallel
+from trainer import WARM_UP_STEPS, loss_of
 
 import torch_pjrt
 
@@ -43,9 +47,40 @@ def compare(call: Call, count: int, repeats: int) -> list[float]:
         for times, tensors in zip(samples, (on_cpu, on_xla), strict=True):
             times += [seconds(call, *tensors) for _ in range(repeats)]
     torch.testing.assert_close([tensor.cpu() for tensor in on_xla], on_cpu)
+    return slowest_medians(samples)
+
+
+def slowest_medians(samples: Iterable[Sequence[float]]) -> list[float]:
     medians = torch.tensor([1e6 * statistics.median(times) for times in samples])
     dist.all_reduce(medians, dist.ReduceOp.MAX)
     return medians.tolist()
+
+
+def compare_ddp(name: str) -> list[float]:
+    steps, samples = [], []
+    for device in ("cpu", "xla"):
+        torch.manual_seed(0)
+        steps.append(ddp_step(TASKS[name](), device))
+    for _ in range(WARM_UP_STEPS + 3 * ROUNDS):
+        samples.append([timeit.timeit(step, number=1) for step in steps])
+    torch.testing.assert_close(steps[1](), steps[0](), rtol=1e-2, atol=1e-3)
+    return slowest_medians(zip(*samples[WARM_UP_STEPS:], strict=True))
+
+
+def ddp_step(task: Task, device: str) -> Callable[[], float]:
+    model = DistributedDataParallel(task.model.to(device), gradient_as_bucket_view=True)
+    inputs, targets = task.inputs.roll(dist.get_rank(), 0).to(device), task.targets.to(device)
+    assert task.optimizer is not None
+    optimizer = task.optimizer(model.parameters())
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = loss_of(model, inputs, targets)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def main() -> None:
@@ -56,12 +91,15 @@ def main() -> None:
         for size, (count, repeats) in SIZES.items()
         for name, call in CALLS.items()
     }
+    steps = {name: compare_ddp(name) for name in ("mlp", "decoder")}
     if dist.get_rank() == 0:
         print("| Call | Gloo | xla | Ratio |\n|---|--:|--:|--:|")
         for case, (gloo, xla) in times.items():
             print(f"| {case} | {gloo:,.0f} | {xla:,.0f} | {gloo / xla:.1f} |")
         mean = statistics.geometric_mean(gloo / xla for gloo, xla in times.values())
         print(f"| Geometric mean | | | {mean:.1f} |")
+        for name, (gloo, xla) in steps.items():
+            print(f"| DDP step, {name} | {gloo:,.0f} | {xla:,.0f} | {gloo / xla:.1f} |")
     dist.destroy_process_group()
 
 

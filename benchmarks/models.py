@@ -1,5 +1,6 @@
-"""The models that steps.py trains. Each is limited by something else."""
+"""The models that the benchmarks run. Each is limited by something else."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,7 @@ class Task(NamedTuple):
     model: nn.Module
     inputs: Tensor
     targets: Tensor
-    optimizer: Callable[..., torch.optim.Optimizer]
+    optimizer: Callable[..., torch.optim.Optimizer] | None
 
 
 class Residual(nn.Module):
@@ -85,10 +86,45 @@ def decoder(tokens: tuple[int, int], vocabulary: int, width: int, heads: int, de
     return Task(nn.Sequential(*layers), inputs.clone(), targets.flatten().clone(), ADAMW)
 
 
+def deep_narrow_decoder(depth: int = 12) -> Task:
+    return decoder((2, 16), vocabulary=64, width=32, heads=2, depth=depth)
+
+
+class Logits(nn.Module):
+    """A model from Hugging Face. It has no dropout, so that the modes' losses can be compared."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        super().__init__()
+        loader = getattr(importlib.import_module("transformers"), f"AutoModelFor{kind}")
+        self.model = loader.from_pretrained(name)
+        self.model.config.use_cache = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.flatten(self.model(inputs).logits, 0, -2)
+
+
+def distilgpt2(trains: bool) -> Task:
+    model = Logits("CausalLM", "distilbert/distilgpt2")
+    tokens = torch.randint(model.model.config.vocab_size, (2, 129))
+    optimizer = partial(ADAMW, lr=2e-5) if trains else None
+    return Task(model, tokens[:, :-1].clone(), tokens[:, 1:].flatten(), optimizer)
+
+
+def resnet50(trains: bool) -> Task:
+    model = Logits("ImageClassification", "microsoft/resnet-50").train(trains)
+    optimizer = partial(SGD, lr=1e-5) if trains else None
+    return Task(model, torch.randn(4, 3, 224, 224), torch.randint(1000, (4,)), optimizer)
+
+
 TASKS: dict[str, Callable[[], Task]] = {
     "mlp": mlp,
     "small convnet": small_convnet,
     "resnet18": resnet18,
     "decoder": partial(decoder, (8, 128), vocabulary=2048, width=256, heads=4, depth=4),
-    "deep narrow decoder": partial(decoder, (2, 16), vocabulary=64, width=32, heads=2, depth=12),
+    "deep narrow decoder": deep_narrow_decoder,
+}
+PRETRAINED: dict[str, Callable[[], Task]] = {
+    f"{build.__name__} {use}": partial(build, trains=use == "fine-tuning")
+    for build in (distilgpt2, resnet50)
+    for use in ("fine-tuning", "inference")
 }

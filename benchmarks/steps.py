@@ -1,108 +1,100 @@
-"""Times a training step on the xla device beside stock PyTorch, in processes that take turns.
+"""Times a step on the xla device beside stock PyTorch, in processes that take turns.
 
-A time is the median over rounds, in milliseconds. A mode whose losses differ stops the run.
+A time is the median over rounds. A mode whose losses differ stops the run.
 """
 
 import argparse
 import contextlib
-import functools
-import multiprocessing
 import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+import chart
 import torch
-import torch.nn.functional as F
-from models import TASKS
+import trainer
+from models import PRETRAINED, TASKS, Task
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-import torch_pjrt
-
-MODES = ("eager", "fused", "inductor", "lazy", "openxla")
-WARM_UP_STEPS = 5
-ROUNDS = 5
+ROUNDS = 7
 SECONDS_PER_TURN = 0.3
-# Lets the threads of the last turn stop spinning.
-PAUSE = 0.05
 
 
-def loss_of(model: torch.nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(model(inputs), targets)
+class Times(NamedTuple):
+    """In seconds, one for each mode."""
+
+    step: list[float]
+    warm_up: list[float]
 
 
-class Trainer:
-    def __init__(self, name: str, mode: str) -> None:
-        torch.manual_seed(0)
-        task = TASKS[name]()
-        device = "xla" if mode in ("lazy", "openxla") else "cpu"
-        self._arguments = task.model.to(device), task.inputs.to(device), task.targets.to(device)
-        options = {"fused": True} if mode in ("fused", "inductor") else {}
-        self._optimizer = task.optimizer(task.model.parameters(), **options)
-        self._loss_of = (
-            torch.compile(loss_of, backend=mode) if mode in ("inductor", "openxla") else loss_of
-        )
-        self.losses = [self.run(1) for _ in range(WARM_UP_STEPS)]
+def compare(make_task: Callable[[], Task], modes: Sequence[str]) -> Times:
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(trainer.worker(make_task, mode)) for mode in modes]
+        warm_ups = [worker.submit(trainer.warm_up).result() for worker in workers]
+        curves = [each.losses for each in warm_ups]
+        torch.testing.assert_close(curves, curves[:1] * len(curves), rtol=1e-2, atol=1e-3)
 
-    def run(self, steps: int) -> float:
-        for _ in range(steps):
-            self._optimizer.zero_grad()
-            loss = self._loss_of(*self._arguments)
-            loss.backward()
-            self._optimizer.step()
-        return float(loss.detach())
+        def turns(steps: int) -> list[float]:
+            return [each.submit(trainer.seconds_per_step, steps).result() for each in workers]
 
-    def seconds_per_step(self, steps: int) -> float:
-        time.sleep(PAUSE)
-        start = time.perf_counter()
-        self.run(steps)
-        torch_pjrt.wait()
-        return (time.perf_counter() - start) / steps
+        steps = max(1, round(SECONDS_PER_TURN / turns(1)[0]))
+        rounds = [turns(steps) for _ in range(ROUNDS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return Times(medians, [each.seconds for each in warm_ups])
 
 
-@functools.lru_cache(maxsize=1)
-def trainer_for(name: str, mode: str) -> Trainer:
-    torch.compiler.reset()
-    return Trainer(name, mode)
+def operations_in_step(make_task: Callable[[], Task]) -> int:
+    eager = trainer.Trainer(make_task, "eager")
+    # The counter does not know the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        eager.step()
+    return counter.get_total_flops()
 
 
-def losses(name: str, mode: str) -> list[float]:
-    return trainer_for(name, mode).losses
+def peak_operations_per_second(size: int = 1536) -> float:
+    """The best rate of a square product, by either library."""
+
+    def fastest(x: torch.Tensor) -> float:
+        return min(timeit.repeat(lambda: (x @ x)[0, 0].item(), number=1, repeat=20))
+
+    x = torch.randn(size, size)
+    return 2 * size**3 / min(fastest(x), fastest(x.to("xla")))
 
 
-def seconds(name: str, mode: str, steps: int) -> float:
-    return trainer_for(name, mode).seconds_per_step(steps)
+def print_table(title: str, columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def compare(name: str, workers: dict[str, ProcessPoolExecutor]) -> list[float]:
-    curves = [worker.submit(losses, name, mode).result() for mode, worker in workers.items()]
-    torch.testing.assert_close(curves, curves[:1] * len(curves), rtol=1e-2, atol=1e-3)
-
-    def turns(steps: int) -> list[float]:
-        return [each.submit(seconds, name, mode, steps).result() for mode, each in workers.items()]
-
-    steps = max(2, round(SECONDS_PER_TURN / turns(2)[0]))
-    rounds = [turns(steps) for _ in range(ROUNDS)]
-    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
+def report(tasks: Mapping[str, Callable[[], Task]], modes: list[str], picture: Path | None) -> None:
+    times = {name: compare(make_task, modes) for name, make_task in tasks.items()}
+    speeds = {name: [each.step[0] / step for step in each.step] for name, each in times.items()}
+    means = [statistics.geometric_mean(each) for each in zip(*speeds.values(), strict=True)]
+    peak = peak_operations_per_second()
+    steps = {}
+    for name, each in times.items():
+        share = operations_in_step(tasks[name]) / each.step[-1] / peak
+        steps[name] = [*(f"{1e3 * step:,.1f}" for step in each.step), f"{share:.0%}"]
+    steps["Speed, geometric mean"] = [*(f"{mean:.2f}x" for mean in means), ""]
+    print_table("Step, ms", [*modes, f"{modes[-1]}'s share of {peak / 1e9:.0f} GFLOP/s"], steps)
+    warm_ups = {name: [f"{s:.1f}" for s in each.warm_up] for name, each in times.items()}
+    print_table("Warm-up, s", modes, warm_ups)
+    if picture:
+        picture.write_text(chart.bars(modes, speeds | {"geometric mean": means}))
 
 
 def main() -> None:
+    known = TASKS | PRETRAINED
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--modes", nargs="+", choices=trainer.MODES, default=list(trainer.MODES))
+    parser.add_argument("--models", nargs="+", choices=known, default=list(TASKS))
+    parser.add_argument("--pretrained", action="store_const", dest="models", const=list(PRETRAINED))
+    parser.add_argument("--chart", type=Path, help="where to draw the speeds, as SVG")
     arguments = parser.parse_args()
-    print(f"| Model | {' | '.join(arguments.modes)} |\n|---{'|--:' * len(arguments.modes)}|")
-    speeds = []
-    with contextlib.ExitStack() as stack:
-        # In one process, each library's threads would slow the other's.
-        spawn = multiprocessing.get_context("spawn")
-        workers = {
-            mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in arguments.modes
-        }
-        for name in arguments.models:
-            times = compare(name, workers)
-            speeds.append([times[0] / each for each in times])
-            print(f"| {name} | {' | '.join(f'{each:.1f}' for each in times)} |", flush=True)
-    means = [f"{statistics.geometric_mean(each):.2f}x" for each in zip(*speeds, strict=True)]
-    print(f"| Speed, geometric mean | {' | '.join(means)} |")
+    report({name: known[name] for name in arguments.models}, arguments.modes, arguments.chart)
 
 
 if __name__ == "__main__":
