@@ -41,8 +41,9 @@ def test_devices_cannot_be_mixed():
         torch.ones(2, device="xla") + torch.ones(2)
     with pytest.raises(RuntimeError, match="same device"):
         torch.tensor(1.0).add_(torch.ones((), device="xla"))
-    with pytest.raises(RuntimeError, match="xla:0, but got xla:1"):
-        torch.ones(2, device="xla:1")
+    absent = f"xla:{torch.xla.device_count()}"
+    with pytest.raises(RuntimeError, match=f"this process has .*xla:0.*, but got {absent}"):
+        torch.ones(2, device=absent)
 
 
 def test_an_unsupported_dtype_is_named():

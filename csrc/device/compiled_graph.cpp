@@ -155,7 +155,8 @@ std::optional<CompiledGraph::Layout> CompiledGraph::lay_out(const Values& argume
       ++written[storage_at(i)].tensors;
   }
 
-  Layout layout{.signature = {graph::capture_generation(), c10::InferenceMode::is_enabled()}};
+  Layout layout{
+      .signature = {graph::capture_generation(), c10::InferenceMode::is_enabled(), current_device}};
   Words& signature = layout.signature;
   layout.window_of_argument.resize(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -177,6 +178,7 @@ std::optional<CompiledGraph::Layout> CompiledGraph::lay_out(const Values& argume
       layout.scalars.push_back(riding_scalar(tensor.item()));
       continue;
     }
+    if (tensor.device() != xla_device()) return std::nullopt;
     const auto sharing = written.find(storage_at(i));
     const bool is_shared = sharing != written.end() && sharing->second.tensors > 1;
     const size_t window =
@@ -301,6 +303,10 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
 
 std::optional<CompiledGraph::Values> CompiledGraph::call(const Values& arguments,
                                                          const Trace& trace) {
+  const auto first = std::ranges::find_if(arguments, is_on_device);
+  // Without any such argument, "xla" in the graph means the current device, as it does here.
+  const DeviceScope scope(first != arguments.end() ? first->toTensor().get_device()
+                                                   : current_device);
   std::optional<Layout> layout = lay_out(arguments);
   if (!layout || graph::Capture::current() != nullptr) return std::nullopt;
   bool traced = false;

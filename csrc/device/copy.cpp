@@ -5,6 +5,8 @@
 #include <ATen/ops/empty_like_native.h>
 #include <torch/library.h>
 
+#include "device/errors.h"
+#include "device/guard.h"
 #include "device/lowered_op.h"
 #include "device/sequences.h"
 #include "device/tensor.h"
@@ -34,7 +36,20 @@ void record_copy(const at::Tensor& to, const at::Tensor& from) {
   op->record(stack);
 }
 
+// The same values on the current device. Of a view, only its own elements travel.
+at::Tensor brought_here(const at::Tensor& from) {
+  const at::Tensor dense =
+      fills_storage(from) && !from.is_conj() && !from.is_neg() ? from : from.clone();
+  at::Tensor arrived = new_tensor(geometry_of(dense));
+  graph::Runtime& target = graph::Runtime::get();
+  const DeviceScope scope = on_device_of(from);
+  with_torch_errors(
+      [&] { target.copy_from(graph::Runtime::get(), storage_of(dense), storage_of(arrived)); });
+  return arrived;
+}
+
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+  const DeviceScope scope = on_device_of(to);
   graph::Runtime& runtime = graph::Runtime::get();
   TORCH_CHECK(!to._is_zerotensor(),
               "ZeroTensors are immutable. Please materialize the tensor using "
@@ -42,6 +57,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   if (from._is_zerotensor()) return to.zero_();
   if (to.is_same(from) || to.is_meta()) return to;
   if (!to.is_xla()) return to.copy_(to_host(from));
+  if (from.is_xla() && from.device() != to.device()) return copy(to, brought_here(from), false);
   if (from.is_xla() && can_share(to, from)) {
     runtime.tape().share(storage_of(to), storage_of(from));
     growth_of(to).set_length(growth_of(from).length());

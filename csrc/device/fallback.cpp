@@ -8,6 +8,7 @@
 #include <set>
 
 #include "device/generator.h"
+#include "device/guard.h"
 #include "device/on_host.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
@@ -75,6 +76,7 @@ void write_back(const HostRun& run) {
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(*stack, count);
+  const DeviceScope device = on_device_of(op, values);
   AliasedStandIns aliased(to_host);
   const bool overlaps = has_overlap(op, values);
   const HostRun run(
@@ -101,6 +103,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   graph::Capture::refuse("run an op on the CPU");
   const std::string& name = op.operator_name().name;
+  const DeviceScope device =
+      on_device_of(op, torch::jit::last(*stack, op.schema().arguments().size()));
   const graph::FallbackScope scope(name);
   run_on_cpu(op, stack);
   ++graph::counter(name);

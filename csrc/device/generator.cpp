@@ -5,10 +5,14 @@
 #include <ATen/detail/XLAHooksInterface.h>
 
 #include <cstring>
+#include <map>
 #include <mutex>
 
+#include "base/process.h"
+#include "device/guard.h"
 #include "device/tensor.h"
 #include "graph/capture.h"
+#include "graph/runtime.h"
 
 namespace torch_pjrt::device {
 namespace {
@@ -23,8 +27,10 @@ class Generator final : public c10::GeneratorImpl {
     uint64_t offset;
   };
 
-  explicit Generator(State state)
-      : GeneratorImpl(xla_device(), c10::DispatchKeySet(c10::DispatchKey::XLA)), state_(state) {}
+  Generator(int device, State state)
+      : GeneratorImpl(c10::Device(at::kXLA, static_cast<c10::DeviceIndex>(device)),
+                      c10::DispatchKeySet(c10::DispatchKey::XLA)),
+        state_(state) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   void set_offset(uint64_t offset) override { state_.offset = offset; }
@@ -50,24 +56,35 @@ class Generator final : public c10::GeneratorImpl {
   }
 
  private:
-  GeneratorImpl* clone_impl() const override { return new Generator(state_); }
+  GeneratorImpl* clone_impl() const override { return new Generator(device().index(), state_); }
 
   State state_;
+};
+
+// Each is made when it is first wanted, since seeding must not start the devices to count them.
+struct Defaults {
+  std::mutex mutex;
+  std::map<int, at::Generator> by_device;
+  std::optional<uint64_t> common_seed;
 };
 
 struct Hooks final : at::XLAHooksInterface {
   void init() const override {}
   bool hasXLA() const override { return true; }
   std::string showConfig() const override { return "  - XLA through torch-pjrt\n"; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::DeviceIndex deviceCount() const override {
+    return static_cast<c10::DeviceIndex>(graph::Runtime::expected_device_count());
+  }
+  c10::DeviceIndex getCurrentDevice() const override { return xla_device().index(); }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
 
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    const DeviceScope scope(checked_index({at::kXLA, index}));
     return default_generator();
   }
-  at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
-    return at::make_generator<Generator>(Generator::State{c10::default_rng_seed_val, 0});
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Generator>(checked_index({at::kXLA, index}),
+                                         Generator::State{c10::default_rng_seed_val, 0});
   }
 };
 
@@ -79,9 +96,26 @@ const c10::Registerer<std::string, std::unique_ptr<at::XLAHooksInterface>> kHook
 }  // namespace
 
 const at::Generator& default_generator() {
-  static const auto* const generator = new at::Generator(
-      at::make_generator<Generator>(Generator::State{c10::detail::getNonDeterministicRandom(), 0}));
-  return *generator;
+  auto& defaults = immortal<Defaults>();
+  std::scoped_lock lock(defaults.mutex);
+  at::Generator& generator = defaults.by_device[current_device];
+  if (!generator.defined()) {
+    const uint64_t seed = defaults.common_seed.value_or(c10::detail::getNonDeterministicRandom());
+    generator = at::make_generator<Generator>(current_device, Generator::State{seed, 0});
+  }
+  return generator;
+}
+
+void seed_own_devices(uint64_t seed) {
+  default_generator();
+  auto& defaults = immortal<Defaults>();
+  std::scoped_lock lock(defaults.mutex);
+  if (!ranks_are_threads) defaults.common_seed = seed;
+  for (auto& [device, generator] : defaults.by_device) {
+    if (ranks_are_threads && device != current_device) continue;
+    std::scoped_lock own_lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
 }
 
 uint64_t next_random_key(const std::optional<at::Generator>& generator) {

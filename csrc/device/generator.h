@@ -10,8 +10,10 @@
 
 namespace torch_pjrt::device {
 
-// Does not start the runtime.
+// That of the current device. Neither of these starts the runtime.
 const at::Generator& default_generator();
+// All of the process's, unless ranks are threads.
+void seed_own_devices(uint64_t seed);
 // Advances the generator, or the default one.
 uint64_t next_random_key(const std::optional<at::Generator>& generator);
 // A seed whose keys, from offset zero, are those that the default generator would give next.

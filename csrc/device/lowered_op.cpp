@@ -13,6 +13,7 @@
 #include "device/decomposition.h"
 #include "device/fallback.h"
 #include "device/generator.h"
+#include "device/guard.h"
 #include "device/sequences.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
@@ -87,10 +88,11 @@ void check_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> val
 }
 
 void cut_after_backward() {
-  static std::atomic<int> last_task = -1;
+  thread_local int last_task = -1;
   const int task = torch::autograd::get_current_graph_task_id();
-  if (task < 0 || last_task.exchange(task) == task) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([] { graph::Runtime::get().cut(); });
+  if (task < 0 || std::exchange(last_task, task) == task) return;
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [&runtime = graph::Runtime::get()] { runtime.cut(); });
 }
 
 }  // namespace
@@ -113,7 +115,10 @@ LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering)
           "xla::" + op_.operator_name().name.substr(op_.operator_name().name.rfind(':') + 1))) {}
 
 void LoweredOp::record(torch::jit::Stack& stack) {
-  graph::Runtime::get();  // A forked child must raise before a probe hangs it in OpenMP.
+  // In a forked child this raises, before a probe hangs it in OpenMP.
+  const DeviceScope scope = graph::Runtime::device_count() == 1
+                                ? DeviceScope(0)
+                                : on_device_of(op_, torch::jit::last(stack, roles_.size()));
   if (roles_.size() > 1 && roles_[1] == Role::kIndices) {
     prepare_indices(std::span(stack).last(roles_.size()));
   }
@@ -122,6 +127,7 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   thread_local Words signature;
   Arguments arguments(op_, roles_, values, signature);
   if (lowering_ == nullptr) {  // A decomposition computes with its numbers, and branches on them.
+    signature.push_back(current_device);  // And its constants are on one device.
     for (const graph::Scalar& scalar : arguments.scalars) signature.push_back(scalar.bits);
     arguments.scalars.clear();
   }

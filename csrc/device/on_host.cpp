@@ -78,9 +78,10 @@ void check_host_operand(const c10::OperatorHandle& op, const c10::Argument& argu
                         const at::Tensor& tensor) {
   const bool is_index = argument.type()->isSubtypeOf(*c10::ListType::ofOptionalTensors());
   TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_index) && !is_written(argument),
-              "Expected all tensors to be on the same device, but found at least two devices, "
-              "xla:0 and ",
-              tensor.device(), "! (argument '", argument.name(), "' of ", op.operator_name(), ")");
+              "Expected all tensors to be on the same device, but found at least two "
+              "devices, ",
+              xla_device(), " and ", tensor.device(), "! (argument '", argument.name(), "' of ",
+              op.operator_name(), ")");
 }
 
 }  // namespace torch_pjrt::device

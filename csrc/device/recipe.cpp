@@ -176,6 +176,7 @@ std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe) {
       tensor = run.position_of(returned.toTensor()).value_or(geometries.size());
       if (tensor == geometries.size()) {
         geometries.push_back(geometry_of(returned.toTensor()));
+        check_supported(geometries.back().dtype);
         recipe.new_tensors.push_back(geometries.back());
       }
     }

@@ -10,6 +10,7 @@ namespace torch_pjrt::device {
 void resize_storage(const c10::Storage& storage, int64_t bytes) {
   TORCH_CHECK(bytes >= 0, "resize_: expected a size of at least 0, got ", bytes);
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const DeviceScope scope(storage.device().index());
   const c10::Storage resized = new_storage(bytes);
   if (bytes >= storage_in(storage).bytes()) {
     graph::Runtime::get().tape().share(storage_in(resized), storage_in(storage));

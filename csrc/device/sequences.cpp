@@ -6,6 +6,7 @@
 #include <span>
 
 #include "device/fallback.h"
+#include "device/guard.h"
 #include "device/on_host.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
@@ -59,6 +60,7 @@ void watch_append(const torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> parts = stack[stack.size() - 2].toListRef();
   if (parts.size() != 2 || graph::Capture::current() != nullptr) return;
   const at::Tensor& head = parts[0].toTensor();
+  const DeviceScope scope = on_device_of(head);
   if (!head.is_xla() || head.numel() <= parts[1].toTensor().numel() ||
       !growth_of(head).was_appended_to ||
       graph::Runtime::get().tape().contents_of(storage_of(head)).pending) {

@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 
 #include "base/process.h"
 #include "device/errors.h"
+#include "device/guard.h"
 #include "device/sequences.h"
 #include "graph/runtime.h"
 
@@ -33,8 +33,9 @@ void delete_storage(void* context) { delete static_cast<Context*>(context); }
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    graph::Tape& tape = graph::Runtime::get().tape();
-    with_torch_errors([&] { pjrt::memory().check_size(static_cast<int64_t>(bytes)); });
+    graph::Runtime& runtime = graph::Runtime::get();
+    graph::Tape& tape = runtime.tape();
+    with_torch_errors([&] { runtime.client().memory().check_size(static_cast<int64_t>(bytes)); });
     const uintptr_t address = bytes == 0 ? 0 : next_address_.fetch_add((bytes + 127) / 64 * 64);
     return {reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
             new Context{{static_cast<int64_t>(bytes), tape}}, &delete_storage, xla_device()};
@@ -49,22 +50,6 @@ class Allocator final : public c10::Allocator {
   std::atomic<uintptr_t> next_address_ = uintptr_t{1} << 60;
 };
 
-void check_device(c10::Device device) {
-  TORCH_CHECK(device.index() <= 0, "each process drives one xla device, xla:0, but got ", device);
-}
-
-struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> {
-  c10::Device getDevice() const override { return xla_device(); }
-  c10::Device exchangeDevice(c10::Device device) const override {
-    check_device(device);
-    return xla_device();
-  }
-  c10::Stream getStream(c10::Device /*device*/) const noexcept override {
-    return c10::Stream(c10::Stream::DEFAULT, xla_device());
-  }
-  c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
-};
-
 Context& context_of(const c10::DataPtr& pointer) {
   auto* context = pointer.cast_context<Context>(&delete_storage);
   TORCH_CHECK(context != nullptr,
@@ -74,35 +59,37 @@ Context& context_of(const c10::DataPtr& pointer) {
 }
 
 c10::ScalarType checked_options(std::optional<c10::ScalarType> dtype,
-                                std::optional<c10::Layout> layout,
-                                std::optional<c10::Device> device, std::optional<bool> pinned) {
-  check_device(device.value_or(xla_device()));
+                                std::optional<c10::Layout> layout, std::optional<bool> pinned) {
   TORCH_CHECK(layout.value_or(at::kStrided) == at::kStrided, "xla tensors must be strided");
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  return to_scalar_type(to_dtype(c10::dtype_or_default(dtype)));
+  check_supported(to_dtype(c10::dtype_or_default(dtype)));
+  return c10::dtype_or_default(dtype);
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                  std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  const DeviceScope scope(checked_index(device.value_or(xla_device())));
   return at::detail::empty_generic(sizes, &immortal<Allocator>(), kKeys,
-                                   checked_options(dtype, layout, device, pinned), format);
+                                   checked_options(dtype, layout, pinned), format);
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
                          std::optional<c10::Device> device, std::optional<bool> pinned) {
+  const DeviceScope scope(checked_index(device.value_or(xla_device())));
   return at::detail::empty_strided_generic(sizes, strides, &immortal<Allocator>(), kKeys,
-                                           checked_options(dtype, layout, device, pinned));
+                                           checked_options(dtype, layout, pinned));
 }
 
 // Autograd's stand-in for a tensor of zeros, which no kernel ever sees.
 at::Tensor zero_tensor(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                        std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                        std::optional<bool> pinned) {
+  const DeviceScope scope(checked_index(device.value_or(xla_device())));
   return at::detail::empty_generic(sizes, &immortal<Allocator>(),
                                    kKeys.add(c10::DispatchKey::ZeroTensor),
-                                   checked_options(dtype, layout, device, pinned), std::nullopt);
+                                   checked_options(dtype, layout, pinned), std::nullopt);
 }
 
 void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
@@ -131,7 +118,10 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
   return self;
 }
 
-at::Tensor& set_empty(at::Tensor& self) { return set_storage(self, new_storage(0), 0, {0}, {}); }
+at::Tensor& set_empty(at::Tensor& self) {
+  const DeviceScope scope = on_device_of(self);
+  return set_storage(self, new_storage(0), 0, {0}, {});
+}
 
 }  // namespace
 
@@ -139,6 +129,12 @@ DType to_dtype(c10::ScalarType type) {
   const auto* found = std::ranges::find(kScalarTypes, type);
   TORCH_CHECK_TYPE(found != kScalarTypes.end(), "the xla device does not support dtype ", type);
   return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+void check_supported(DType dtype) {
+  const graph::Runtime& runtime = graph::Runtime::get();
+  TORCH_CHECK_TYPE(!runtime.lacks(dtype), "the xla device does not support dtype ", name_of(dtype),
+                   " on platform '", runtime.client().platform(), "'");
 }
 
 c10::ScalarType to_scalar_type(DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
@@ -211,6 +207,7 @@ void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArra
   const c10::Storage& storage = tensor.storage();
   if (needed > storage.nbytes()) {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    const DeviceScope scope = on_device_of(tensor);
     c10::DataPtr larger = immortal<Allocator>().allocate(needed);
     graph::Runtime::get().tape().share(context_of(larger).storage, storage_of(tensor));
     storage.set_data_ptr_noswap(std::move(larger));
@@ -218,8 +215,6 @@ void set_geometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArra
   }
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
 }
-
-C10_REGISTER_GUARD_IMPL(XLA, DeviceGuard)
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   c10::SetAllocator(c10::DeviceType::XLA, &immortal<Allocator>());

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "base/devices.h"
 #include "graph/geometry.h"
 #include "graph/storage.h"
 
@@ -11,11 +12,15 @@ namespace torch_pjrt::device {
 
 class Growth;
 
-// One process drives one device.
-inline c10::Device xla_device() { return {c10::DeviceType::XLA, 0}; }
+// The thread's current device, on which whatever is new is made.
+inline c10::Device xla_device() {
+  return {c10::DeviceType::XLA, static_cast<c10::DeviceIndex>(current_device)};
+}
 
-// Throws for a dtype that the device lacks.
+// Throws for a dtype that no xla device has.
 DType to_dtype(c10::ScalarType type);
+// Throws for one that this plugin lacks.
+void check_supported(DType dtype);
 c10::ScalarType to_scalar_type(DType dtype);
 
 graph::Geometry geometry_of(const at::Tensor& tensor);

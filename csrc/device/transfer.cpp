@@ -5,6 +5,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "device/errors.h"
+#include "device/guard.h"
 #include "device/tensor.h"
 #include "graph/runtime.h"
 
@@ -23,6 +24,7 @@ void upload(const graph::Place& place, const graph::Geometry& view, const at::Te
 }  // namespace
 
 at::Tensor to_host(const at::Tensor& tensor) {
+  const DeviceScope scope = on_device_of(tensor);
   const graph::Geometry view = geometry_of(tensor);
   at::Tensor host = at::detail::empty_strided_cpu(view.sizes, view.strides, tensor.scalar_type());
   copy_lazy_flags(host, tensor);
@@ -37,6 +39,7 @@ at::Tensor to_host(const at::Tensor& tensor) {
 
 at::Tensor to_device(const at::Tensor& host) {
   const graph::Geometry view = geometry_of(host);
+  check_supported(view.dtype);
   at::Tensor tensor = new_tensor(view);
   copy_lazy_flags(tensor, host);
   if (view.extent == 0) return tensor;
@@ -46,6 +49,7 @@ at::Tensor to_device(const at::Tensor& host) {
 }
 
 void write_from_host(const at::Tensor& to, const at::Tensor& host) {
+  const DeviceScope scope = on_device_of(to);
   at::assert_no_internal_overlap(to);
   const graph::Geometry view = geometry_of(to);
   at::Tensor staged = host;

@@ -6,7 +6,7 @@
 
 namespace torch_pjrt::device {
 
-// Both keep sizes, strides and dtype.
+// Both keep sizes, strides and dtype. The second gives a tensor on the current device.
 at::Tensor to_host(const at::Tensor& tensor);
 at::Tensor to_device(const at::Tensor& host);
 

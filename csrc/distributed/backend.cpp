@@ -122,9 +122,18 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  for (const at::Tensor& tensor : tensors) {
-    run_reduction({.kind = Kind::kAllReduce, .counts = {tensor.numel()}}, options.reduceOp, tensor,
-                  tensor);
+  constexpr int64_t kMostJoined = int64_t{1} << 24;
+  for (at::TensorList rest = tensors; !rest.empty();) {
+    const bool joins = rest.size() > 1 && communicator_->prefers_few_calls(rest[0]);
+    size_t taken = 1;
+    int64_t count = rest[0].numel();
+    while (joins && taken < rest.size() && rest[taken].dtype() == rest[0].dtype() &&
+           count + rest[taken].numel() <= kMostJoined) {
+      count += rest[taken++].numel();
+    }
+    const at::TensorList some = rest.slice(0, taken);
+    run_reduction({.kind = Kind::kAllReduce, .counts = {count}}, options.reduceOp, some, some);
+    rest = rest.slice(taken);
   }
   return finished_work(OpType::ALLREDUCE, tensors);
 }

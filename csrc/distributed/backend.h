@@ -82,4 +82,7 @@ using GlooFactory =
 transport::Meeting meeting_at(const c10::intrusive_ptr<c10d::Store>& store, GlooFactory make_gloo,
                               std::function<void()> check_interrupt);
 
+// For a plugin whose processes have to find each other.
+pjrt::KeyValueStore key_values_at(const c10::intrusive_ptr<c10d::Store>& store);
+
 }  // namespace torch_pjrt::distributed

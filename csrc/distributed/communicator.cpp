@@ -5,20 +5,27 @@
 
 #include <algorithm>
 #include <array>
+#include <forward_list>
 
 #include "base/process.h"
-#include "base/timeline.h"
+#include "base/text.h"
 #include "device/lowered_op.h"
 #include "device/tensor.h"
-#include "distributed/nodes.h"
 #include "graph/capture.h"
 #include "graph/runtime.h"
+#include "pjrt/ffi.h"
 #include "transport/reduction.h"
 
 namespace torch_pjrt::distributed {
 namespace {
 
 using transport::Collective;
+
+// A rank that is a thread and has failed, or -1. No closed socket tells of it before the first
+// group.
+std::atomic<int> failed_thread = -1;
+
+enum Call : uint8_t { kCollective, kSend, kReceive };
 
 // The tensors of one call, as a node's operands and results.
 struct Recording {
@@ -42,6 +49,24 @@ struct Recording {
   std::vector<graph::Place> operands;
   std::vector<graph::Place> results;
 };
+
+void record_nodes(const Nodes& nodes, const Recording& call,
+                  std::span<const graph::Scalar> scalars) {
+  std::forward_list<graph::Storage> between;
+  std::vector<graph::Place> operands = call.operands;
+  for (const graph::TemplatePtr& node : nodes) {
+    const auto own = node->abandon ? scalars : std::span<const graph::Scalar>();
+    const bool gives_results = node == nodes.back() && !call.results.empty();
+    graph::Tape& tape = graph::Runtime::get().tape();
+    std::vector<graph::Place> results = gives_results ? call.results : std::vector<graph::Place>();
+    if (!gives_results && !node->results.empty()) {
+      results.push_back({&between.emplace_front(node->results[0].extent, tape), 0});
+    }
+    if (node == nodes.back()) return device::record_node(node, operands, own, results);
+    tape.record(node, operands, own, results);
+    operands = results;
+  }
+}
 
 // Returns a tensor of the call, after checking that the others are like it.
 const at::Tensor& check_tensors(const char* call, at::TensorList inputs, at::TensorList outputs) {
@@ -94,12 +119,6 @@ void run_in_order(std::function<void()> task) {
   }
 }
 
-void run_now(transport::GroupId group, const Collective& collective, const void* input,
-             void* output) {
-  const ScopedSpan span(Row::kCollectives, "wait for ", name_of(collective.kind));
-  engine().finish(group, engine().start(group, collective, input, output));
-}
-
 transport::Envelope envelope_of(const at::Tensor& tensor, int64_t tag) {
   return {tag, device::to_dtype(tensor.scalar_type()), tensor.numel()};
 }
@@ -118,36 +137,77 @@ void count_call(transport::Kind kind) {
   if (kind == Kind::kAllToAll) ++graph::counter("xla::all_to_all_single");
 }
 
+// These two work on the current device.
 void abort_all_groups(const std::string& reason) {
-  for (transport::GroupId group : engine().groups()) engine().abort(group, reason);
+  transport::Engine& engine = engine_of(current_device);
+  for (transport::GroupId group : engine.groups()) engine.abort(group, reason);
 }
 
 void close_group(transport::GroupId group) {
   graph::invalidate_captures();
+  transport::Engine& engine = engine_of(current_device);
   graph::Runtime* runtime = graph::Runtime::if_running();
-  if (runtime == nullptr) return engine().close(group);
+  if (runtime == nullptr) return engine.close(group);
   if (runtime->is_stuck_since_interrupt()) abort_all_groups("it was interrupted");
-  run_in_order([group] { engine().close(group); });
+  run_in_order([&engine, group] { engine.close(group); });
 }
 
 }  // namespace
 
 Communicator::Communicator(const transport::Membership& membership,
                            const transport::Meeting& meeting)
-    : rank_(membership.rank), size_(std::ssize(membership.members)) {
+    : size_(std::ssize(membership.members)),
+      group_{engine_of(device_), 0, membership.rank, membership.members} {
   watch_for_forks();  // A child that closed the group would close it for this process too.
   transport::Meeting watchful = meeting;
   watchful.check_interrupt = [&] {
     meeting.check_interrupt();
-    engine().check_alive(membership.members);
+    if (const int failed = failed_thread; failed >= 0) {
+      throw transport::Error(cat("rank ", failed, " failed before a group could be formed"));
+    }
+    group_.engine.check_alive(membership.members);
   };
   transport::Connections connections = connect(membership, watchful);
   local_size_ = size_ - std::ssize(connections.relays);
   sharing_failure_ = connections.sharing_failure;
-  group_ = engine().add(membership, std::move(connections));
+  group_.id = group_.engine.add(membership, std::move(connections));
+}
+
+Route& Communicator::route() {
+  const pjrt::Client& client = graph::Runtime::get().client();
+  std::scoped_lock lock(mutex_);
+  if (route_) return *route_;
+  if (is_of_threads_ || client.plugin().spans_processes()) {
+    route_ = native_route(group_);
+  } else if (device_ == 0 && pjrt::has_host_functions(client)) {
+    route_ = route_by_host_functions(group_);
+    is_in_program_ = true;
+  } else {
+    route_ = route_through_host(group_);
+  }
+  return *route_;
+}
+
+bool Communicator::prefers_few_calls(const at::Tensor& like) {
+  if (!like.is_xla()) return false;
+  const DeviceScope scope(device_);
+  route();
+  return !is_in_program_;
+}
+
+void Communicator::record(Words key, at::TensorList inputs, at::TensorList outputs,
+                          std::span<const graph::Scalar> scalars,
+                          c10::function_ref<Nodes(const Arrays&)> make) {
+  const c10::Device given = (inputs.empty() ? outputs : inputs)[0].device();
+  TORCH_CHECK_VALUE(given == device::xla_device(), "expected tensors on ", device::xla_device(),
+                    ", the current device when the group was made, got them on ", given);
+  const Recording call(inputs, outputs);
+  call.arrays.append_to(key);
+  record_nodes(nodes_.find_or_make(key, [&] { return make(call.arrays); }), call, scalars);
 }
 
 void Communicator::run(Collective collective, at::TensorList inputs, at::TensorList outputs) {
+  const DeviceScope scope(device_);
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
   const char* call = name_of(collective.kind);
   const at::Tensor& like = check_tensors(call, inputs, outputs);
@@ -157,39 +217,41 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
                     name_of(collective.dtype));
   check_open();
   if (like.is_xla()) {
-    Recording node(inputs, outputs);
-    device::record_node(collective_template(group_, rank_, collective, std::move(node.arrays)),
-                        node.operands, {}, node.results);
+    Words key = {kCollective};
+    collective.append_to(key);
+    record(std::move(key), inputs, outputs, {},
+           [&](const Arrays& arrays) { return route().collective(collective, arrays); });
     count_call(collective.kind);
     return;
   }
   const at::Tensor input = joined_on_host(inputs, like, true);
   const at::Tensor output =
-      collective.is_in_place(rank_) ? input : joined_on_host(outputs, like, false);
+      collective.is_in_place(group_.rank) ? input : joined_on_host(outputs, like, false);
   run_in_order([group = group_, collective, input, output] {
-    run_now(group, collective, input.data_ptr(), output.data_ptr());
+    group.run(collective, input.data_ptr(), output.data_ptr());
   });
   split_on_host(output, outputs);
 }
 
 void Communicator::barrier() {
+  const DeviceScope scope(device_);
   graph::Runtime::get().cut(graph::Cause::here(graph::Cause::kPeers, "a barrier was called"));
-  run_in_order([group = group_] { run_now(group, Collective{}, nullptr, nullptr); });
+  run_in_order([group = group_] { group.run(Collective{}, nullptr, nullptr); });
 }
 
 void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
+  const DeviceScope scope(device_);
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
   const transport::Envelope envelope = envelope_of(check_tensors("send", tensor, {}), tag);
   check_open();
   if (tensor.is_xla()) {
-    Recording node(tensor, {});
     const std::array scalars = {graph::Scalar{.bits = tag}};
-    device::record_node(send_template(group_, peer, envelope.dtype, std::move(node.arrays)),
-                        node.operands, scalars, {});
+    record({kSend, peer, static_cast<int64_t>(envelope.dtype)}, tensor, {}, scalars,
+           [&](const Arrays& arrays) { return route().send(peer, envelope.dtype, arrays); });
     return;
   }
   run_in_order([=, group = group_, data = joined_on_host(tensor, tensor, true)] {
-    engine().send(group, peer, envelope, data.data_ptr());
+    group.engine.send(group.id, peer, envelope, data.data_ptr());
   });
 }
 
@@ -201,20 +263,21 @@ int64_t Communicator::claim(const at::Tensor& tensor, int64_t peer, int64_t tag)
 }
 
 void Communicator::receive(const at::Tensor& tensor, int64_t peer, int64_t tag, int64_t number) {
+  const DeviceScope scope(device_);
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
   const transport::Envelope envelope = envelope_of(check_tensors("recv", {}, tensor), tag);
   check_open();
   if (tensor.is_xla()) {
-    Recording node({}, tensor);
     const std::array scalars = {graph::Scalar{.bits = tag},
                                 graph::Scalar{.bits = number, .moves = true}};
-    device::record_node(receive_template(group_, peer, envelope.dtype, std::move(node.arrays)), {},
-                        scalars, node.results);
+    record({kReceive, peer, static_cast<int64_t>(envelope.dtype)}, {}, tensor, scalars,
+           [&](const Arrays& arrays) { return route().receive(peer, envelope.dtype, arrays); });
     return;
   }
   const at::Tensor data = joined_on_host(tensor, tensor, false);
-  run_in_order(
-      [=, group = group_] { engine().receive(group, peer, envelope, number, data.data_ptr()); });
+  run_in_order([=, group = group_] {
+    group.engine.receive(group.id, peer, envelope, number, data.data_ptr());
+  });
   split_on_host(data, tensor);
 }
 
@@ -226,25 +289,28 @@ Dims Communicator::next_numbers(int64_t tag) {
 }
 
 bool Communicator::is_due(int64_t peer, int64_t tag, int64_t number) const {
+  const DeviceScope scope(device_);
   graph::Runtime::get().cut_if_effects_pending();  // The peer may be waiting for this rank first.
-  return engine().is_due(group_, peer, tag, number);
+  return group_.engine.is_due(group_.id, peer, tag, number);
 }
 
 bool Communicator::is_any_due(int64_t tag) {
   const Dims numbers = next_numbers(tag);
-  return std::ranges::any_of(other_axes(size_, {rank_}),
+  return std::ranges::any_of(other_axes(size_, {group_.rank}),
                              [&](int64_t peer) { return is_due(peer, tag, numbers[peer]); });
 }
 
 int64_t Communicator::wait_for_sender(int64_t tag) {
+  const DeviceScope scope(device_);
   const Dims numbers = next_numbers(tag);
   const auto sender = std::make_shared<int64_t>();
-  run_in_order([=, group = group_] { *sender = engine().wait_for_sender(group, tag, numbers); });
+  run_in_order(
+      [=, group = group_] { *sender = group.engine.wait_for_sender(group.id, tag, numbers); });
   return *sender;
 }
 
 void Communicator::set_timeout(std::chrono::milliseconds timeout) const {
-  engine().set_timeout(group_, timeout);
+  group_.engine.set_timeout(group_.id, timeout);
 }
 
 void Communicator::check_open() const {
@@ -252,20 +318,34 @@ void Communicator::check_open() const {
 }
 
 void Communicator::close() {
-  if (!closed_.exchange(true) && !is_forked_child()) close_group(group_);
+  const DeviceScope scope(device_);
+  if (!closed_.exchange(true) && !is_forked_child()) close_group(group_.id);
 }
 
-void Communicator::abort(const std::string& reason) const { engine().abort(group_, reason); }
+void Communicator::abort(const std::string& reason) const {
+  group_.engine.abort(group_.id, reason);
+}
+
+void set_ranks_are_threads(bool are_threads) {
+  ranks_are_threads = are_threads;
+  failed_thread = -1;
+}
 
 void close_all_groups(bool failed) {
   if (is_forked_child()) return;
-  if (failed) abort_all_groups("it ended with an exception");
+  if (failed && ranks_are_threads) failed_thread = current_device;
+  const int first = rank_in_process();
+  const int count = std::max(static_cast<int>(graph::Runtime::of_this_rank().size()), 1);
   std::exception_ptr first_error;
-  for (transport::GroupId group : engine().groups()) {
-    try {
-      close_group(group);
-    } catch (const c10::Error&) {
-      if (!first_error) first_error = std::current_exception();
+  for (int device = first; device < first + count; ++device) {
+    const DeviceScope scope(device);
+    if (failed) abort_all_groups("it ended with an exception");
+    for (transport::GroupId group : engine_of(device).groups()) {
+      try {
+        close_group(group);
+      } catch (const c10::Error&) {
+        if (!first_error) first_error = std::current_exception();
+      }
     }
   }
   if (first_error) std::rethrow_exception(first_error);

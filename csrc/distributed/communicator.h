@@ -6,16 +6,19 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <c10/util/FunctionRef.h>
+
 #include <map>
 #include <mutex>
 
-#include "transport/engine.h"
+#include "base/devices.h"
+#include "distributed/route.h"
 
 namespace torch_pjrt::distributed {
 
 class Communicator {
  public:
-  // Blocks until every member has called it.
+  // Blocks until every member has called it. Its xla tensors must be on the current device.
   Communicator(const transport::Membership& membership, const transport::Meeting& meeting);
 
   // How many members, this one included, share this rank's memory.
@@ -26,6 +29,8 @@ class Communicator {
   // The inputs, end to end, are the collective's input array, and the outputs likewise. The dtype
   // is taken from them.
   void run(transport::Collective collective, at::TensorList inputs, at::TensorList outputs);
+  // Whether several such calls are much dearer than one with all their tensors.
+  bool prefers_few_calls(const at::Tensor& like);
   void barrier();
 
   void send(const at::Tensor& tensor, int64_t peer, int64_t tag);
@@ -44,20 +49,31 @@ class Communicator {
   void abort(const std::string& reason) const;
 
  private:
+  // Chosen when the first xla tensor comes, since it takes the plugin to tell.
+  Route& route();
+  // `key` and the tensors' geometries determine what `make` gives.
+  void record(Words key, at::TensorList inputs, at::TensorList outputs,
+              std::span<const graph::Scalar> scalars, c10::function_ref<Nodes(const Arrays&)> make);
   void check_open() const;
   Dims next_numbers(int64_t tag);
 
-  int64_t rank_;
+  int device_ = current_device;
+  bool is_of_threads_ = ranks_are_threads;
   int64_t size_;
   int64_t local_size_;
   std::string sharing_failure_;
-  transport::GroupId group_;
+  Group group_;
+  std::unique_ptr<Route> route_;
+  bool is_in_program_ = false;
+  WordCache<Nodes> nodes_;
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   std::map<std::pair<int64_t, int64_t>, int64_t> claimed_;
 };
 
-// For the end of the process. With `failed`, the peers are told so, and not waited for.
+// Only while no such rank is running.
+void set_ranks_are_threads(bool are_threads);
+// For the end of this rank. With `failed`, the peers are told so, and not waited for.
 void close_all_groups(bool failed);
 
 }  // namespace torch_pjrt::distributed

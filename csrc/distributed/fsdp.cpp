@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "base/process.h"
+#include "device/guard.h"
 #include "device/lowered_op.h"
 #include "device/tensor.h"
 #include "graph/runtime.h"
@@ -101,6 +102,7 @@ Ops emit_unpack(const Emission& emission, Op packed, const Dims& widths) {
 
 // `pattern` lacks only its geometries, which with its name must determine all the rest.
 void record(graph::Template pattern, at::TensorList inputs, at::TensorList outputs) {
+  const DeviceScope scope = device::on_device_of(inputs[0]);
   Words key = {std::ssize(inputs)};
   append_list(key, pattern.name);
   const auto places_of = [&](at::TensorList tensors, std::vector<graph::Geometry>& geometries) {

@@ -1,4 +1,4 @@
-// c10d's store and Gloo, as the transport needs them.
+// c10d's store and Gloo, as the transport and the plugin need them.
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "distributed/backend.h"
@@ -47,6 +47,15 @@ transport::Meeting meeting_at(const c10::intrusive_ptr<c10d::Store>& store, Gloo
                 make_gloo(c10::make_intrusive<c10d::PrefixStore>(prefix, store)));
           },
       .check_interrupt = std::move(check_interrupt)};
+}
+
+pjrt::KeyValueStore key_values_at(const c10::intrusive_ptr<c10d::Store>& store) {
+  return {
+      .put = [store](const std::string& key, const std::string& value) { store->set(key, value); },
+      .find =
+          [store](const std::string& key) {
+            return store->check({key}) ? std::optional(store->get_to_str(key)) : std::nullopt;
+          }};
 }
 
 }  // namespace torch_pjrt::distributed

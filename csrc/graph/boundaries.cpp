@@ -181,7 +181,14 @@ std::vector<size_t> choose_boundaries(const Listing& listing, size_t longest) {
   const Graph& graph = listing.graph;
   const Readers readers(graph);
   std::vector<size_t> boundaries;
-  Divider(graph, readers, longest).divide(0, graph.nodes.size(), boundaries);
+  const Divider divider(graph, readers, longest);
+  size_t begin = 0;
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    if (!graph.nodes[i].pattern->run_alone) continue;
+    divider.divide(begin, i, boundaries);
+    boundaries.push_back(begin = i + 1);
+  }
+  divider.divide(begin, graph.nodes.size(), boundaries);
   const std::vector<bool> forbidden = forbidden_positions(graph, readers);
   for (size_t& boundary : boundaries) {
     while (forbidden[boundary]) ++boundary;

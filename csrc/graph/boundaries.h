@@ -6,7 +6,7 @@
 namespace torch_pjrt::graph {
 
 // The position after the last node of each stage, in order. A stage has about `longest` nodes at
-// most, unless dividing it could deadlock its collectives.
+// most, unless dividing it could deadlock its collectives. A node that runs alone is a stage.
 std::vector<size_t> choose_boundaries(const Listing& listing, size_t longest);
 
 }  // namespace torch_pjrt::graph

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "base/devices.h"
 #include "graph/tape.h"
 
 namespace torch_pjrt::graph {
@@ -24,6 +25,7 @@ class Capture {
   // Throws NotCapturable, for the reason given, if this thread is capturing.
   static void refuse(const char* what);
 
+  int device() const { return device_; }
   Tape& tape() { return tape_; }
 
   // Each fills all of `storage`. Operands and scalars are numbered in the order they are added.
@@ -50,6 +52,7 @@ class Capture {
   ValuePtr add_placeholder(Storage& storage, const Type& type);
 
   Capture* outer_;
+  int device_ = current_device;
   Tape tape_;
   std::vector<ValuePtr> operands_;
   std::vector<ValuePtr> scalars_;

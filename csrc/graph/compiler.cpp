@@ -26,7 +26,9 @@ pjrt::Executable load(const pjrt::Client& client, const DiskCache& cache, const 
 Compiler::Compiled Compiler::compile(const std::string& stablehlo) const {
   std::string key;
   if (disk_cache) {
-    key = cat(pjrt::encode_compile_options(options.overrides), '\n', stablehlo);
+    const pjrt::Description device = client.describe();
+    key = cat(device.kind, ' ', device.platform_version, '\n',
+              pjrt::encode_compile_options(options.overrides, {client.id()}), '\n', stablehlo);
     pjrt::Executable loaded = load(client, *disk_cache, key);
     ++counter(loaded ? "PersistentCacheHit" : "PersistentCacheMiss");
     if (loaded) return {std::move(loaded), true};

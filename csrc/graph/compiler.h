@@ -16,6 +16,8 @@ struct CompileOptions {
   bool source_lines = false;
   // About the most ops that are compiled together.
   size_t longest_stage = std::numeric_limits<size_t>::max();
+  // For export: see hlo::Builder.
+  bool portable = false;
 };
 
 struct Compiler {

@@ -20,11 +20,12 @@ std::vector<Executables::Shared> Executables::find_or_compile(const std::vector<
   const auto compile = [&](const std::string& text) {
     return std::make_shared<const Compiler::Compiled>(compiler_.compile(text));
   };
-  if (stages.size() == 1) return {compile(stages[0].text.stablehlo)};
+  if (stages.size() == 1 && !stages[0].alone) return {compile(stages[0].text.stablehlo)};
   std::erase_if(by_text_, [](const auto& entry) { return entry.second.expired(); });
   std::map<std::string_view, Shared> found;
   std::vector<const std::string*> missing;
   for (const Stage& stage : stages) {
+    if (stage.alone) continue;
     const std::string& text = stage.text.stablehlo;
     const auto [entry, is_new] = found.try_emplace(text, by_text_[text].lock());
     if (is_new && !entry->second) missing.push_back(&text);
@@ -43,11 +44,13 @@ std::vector<Executables::Shared> Executables::find_or_compile(const std::vector<
   compile_missing();
   for (std::future<void>& helper : helpers) helper.get();
   counter("StagesCompiled") += std::ssize(missing);
-  counter("StagesShared") += std::ssize(stages) - std::ssize(missing);
+  counter("StagesShared") +=
+      std::ranges::count(stages, nullptr, &Stage::alone) - std::ssize(missing);
 
   for (const std::string* text : missing) by_text_[*text] = found.at(*text);
   std::vector<Shared> executables;
-  for (const Stage& stage : stages) executables.push_back(found.at(stage.text.stablehlo));
+  for (const Stage& stage : stages)
+    executables.push_back(stage.alone ? nullptr : found.at(stage.text.stablehlo));
   return executables;
 }
 

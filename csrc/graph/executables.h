@@ -14,7 +14,7 @@ class Executables {
   explicit Executables(const Compiler& compiler) : compiler_(compiler) {}
 
   const Compiler& compiler() const { return compiler_; }
-  // One for each stage. Those that are new are compiled side by side.
+  // One for each stage, null for a lone node. Those that are new are compiled side by side.
   std::vector<Shared> find_or_compile(const std::vector<Stage>& stages);
 
  private:

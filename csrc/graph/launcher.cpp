@@ -6,8 +6,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/devices.h"
 #include "base/timeline.h"
-
 #include "pjrt/client.h"
 
 namespace torch_pjrt::graph {
@@ -24,9 +24,12 @@ void spin_until(const Condition& done) {
 
 }  // namespace
 
-Launcher::Launcher(Task on_idle, Task on_waiting)
+Launcher::Launcher(int device, Task on_idle, Task on_waiting)
     : on_idle_(std::move(on_idle)), on_waiting_(std::move(on_waiting)) {
-  std::thread([this] { serve(); }).detach();
+  std::thread([this, device] {
+    current_device = device;
+    serve();
+  }).detach();
 }
 
 uint64_t Launcher::submit(Task task) {

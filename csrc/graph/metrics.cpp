@@ -1,5 +1,6 @@
 #include "graph/metrics.h"
 
+#include "base/devices.h"
 #include "base/process.h"
 
 namespace torch_pjrt::graph {
@@ -31,20 +32,22 @@ class Registry {
 void Metric::add(int64_t value) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   std::scoped_lock lock(mutex_);
-  ++data_.count;
-  data_.total += value;
-  data_.samples.emplace_back(now.count(), value);
-  if (data_.samples.size() > kKeptSamples) data_.samples.pop_front();
+  Data& data = by_rank_[rank_in_process()];
+  ++data.count;
+  data.total += value;
+  data.samples.emplace_back(now.count(), value);
+  if (data.samples.size() > kKeptSamples) data.samples.pop_front();
 }
 
 Metric::Data Metric::data() const {
   std::scoped_lock lock(mutex_);
-  return data_;
+  const auto found = by_rank_.find(rank_in_process());
+  return found != by_rank_.end() ? found->second : Data();
 }
 
 void Metric::clear() {
   std::scoped_lock lock(mutex_);
-  data_ = {};
+  by_rank_.erase(rank_in_process());
 }
 
 Counter& counter(const std::string& name) { return immortal<Registry<Counter>>()[name]; }

@@ -29,7 +29,8 @@ class Metric {
 
  private:
   mutable std::mutex mutex_;
-  Data data_;
+  // Ranks that are threads each have their own.
+  std::map<int, Data> by_rank_;
 };
 
 Counter& counter(const std::string& name);

@@ -1,9 +1,11 @@
 #include "graph/modes.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <stdexcept>
 
+#include "base/devices.h"
 #include "base/process.h"
 
 namespace torch_pjrt::graph {
@@ -15,7 +17,9 @@ struct Region {
 };
 
 std::mutex mutex;
-std::vector<Region>& regions() { return immortal<std::vector<Region>>(); }
+std::vector<Region>& regions() {
+  return immortal<std::map<int, std::vector<Region>>>()[rank_in_process()];
+}
 
 }  // namespace
 

@@ -1,5 +1,4 @@
-// What the user has said about where programs may end. It holds for the whole process, and may be
-// said before the runtime starts.
+// What the user has said about where programs may end. It may be said before the runtime starts.
 #pragma once
 
 #include <atomic>
@@ -9,10 +8,10 @@
 
 namespace torch_pjrt::graph {
 
-// Whether each op is a program of its own.
+// Whether each op is a program of its own, in the whole process.
 inline std::atomic<bool> is_eager = false;
 
-// Regions nest. Each sums up the graphs that were recorded in it.
+// Regions belong to a rank, and nest. Each sums up the graphs that were recorded in it.
 void begin_region(bool must_stay_whole);
 uint64_t end_region();
 bool must_stay_whole();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "graph/program.h"
@@ -19,5 +20,8 @@ class Observer {
   // Only while sites are tracked.
   virtual void on_fallback(const std::string& op, const Site* site) = 0;
 };
+
+// Each device has its own.
+using ObserverFactory = std::function<std::shared_ptr<Observer>(int device)>;
 
 }  // namespace torch_pjrt::graph

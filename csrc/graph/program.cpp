@@ -77,7 +77,8 @@ Program::Program(Executables& executables, const Cut& cut, ScalarPlan plan, int6
                           error.what()));
   }
   for (Stage& stage : stages_.stages) std::string().swap(stage.text.stablehlo);
-  is_from_disk_ = std::ranges::all_of(executables_, &Compiler::Compiled::is_from_disk);
+  is_from_disk_ = std::ranges::all_of(
+      executables_, [](const Executables::Shared& each) { return !each || each->is_from_disk; });
   measure_memory(executables.compiler().client, cut);
   const int64_t nanoseconds = stopwatch.nanoseconds();
   seconds_to_make_ = static_cast<double>(nanoseconds) / 1e9;
@@ -110,7 +111,7 @@ void Program::measure_memory(const pjrt::Client& client, const Cut& cut) {
       growth += bytes[slot];
       between += is_between(slot) ? bytes[slot] : 0;
     }
-    const int64_t scratch = client.scratch_bytes(executables_[i]->executable);
+    const int64_t scratch = stage.alone ? 0 : client.scratch_bytes(executables_[i]->executable);
     bytes_needed_ = std::max(bytes_needed_, growth + scratch);
     most_scratch = std::max(most_scratch, between + scratch);
     for (size_t slot : stage.finished) {
@@ -130,7 +131,20 @@ void Program::upload_scalars(const pjrt::Client& client, const Cut& cut) {
   }
 }
 
-Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
+std::vector<pjrt::Buffer> Program::run_alone(const Compiler& compiler, const Stage& stage,
+                                             const pjrt::Buffer* operand, const Cut& cut) const {
+  Alone call{compiler, operand};
+  for (const Scalar& scalar : stage.alone_scalars) {
+    call.scalars.push_back(scalar.moves ? cut.graph.scalars[plan_.sources()[scalar.bits]].bits
+                                        : scalar.bits);
+  }
+  std::vector<pjrt::Buffer> results;
+  results.push_back(stage.alone->run_alone(call));
+  return results;
+}
+
+Program::Outcome Program::run(const Compiler& compiler, const Cut& cut) {
+  const pjrt::Client& client = compiler.client;
   static Metric& execute_time = metric("ExecuteTime");
   static Metric& eager_execute_time = metric("EagerOpExecuteTime");
   static Metric& graph_size = metric("TensorsGraphSize");
@@ -144,6 +158,11 @@ Program::Outcome Program::run(const pjrt::Client& client, const Cut& cut) {
   std::vector<PJRT_Buffer*> arguments;
   for (size_t i = 0; i < executables_.size(); ++i) {
     const Stage& stage = stages_.stages[i];
+    if (stage.alone) {
+      const pjrt::Buffer* operand = stage.reads.empty() ? nullptr : &slots[stage.reads[0]];
+      slots.advance(stage, run_alone(compiler, stage, operand, cut));
+      continue;
+    }
     const std::vector<std::exception_ptr>& errors = stage.text.errors;
     arguments.clear();
     for (size_t slot : stage.reads) arguments.push_back(slots[slot].get());

@@ -25,7 +25,7 @@ class Program {
     // The first check that the data failed, if any; the outputs are there all the same.
     std::exception_ptr bad_data;
   };
-  Outcome run(const pjrt::Client& client, const Cut& cut);
+  Outcome run(const Compiler& compiler, const Cut& cut);
 
  private:
   struct ScalarInput {
@@ -35,6 +35,8 @@ class Program {
 
   void measure_memory(const pjrt::Client& client, const Cut& cut);
   void upload_scalars(const pjrt::Client& client, const Cut& cut);
+  std::vector<pjrt::Buffer> run_alone(const Compiler& compiler, const Stage& stage,
+                                      const pjrt::Buffer* operand, const Cut& cut) const;
 
   int64_t number_;
   double seconds_to_make_ = 0;

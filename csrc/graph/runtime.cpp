@@ -1,10 +1,10 @@
 #include "graph/runtime.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <future>
 #include <utility>
 
+#include "base/devices.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/timeline.h"
@@ -26,38 +26,10 @@ constexpr std::chrono::seconds kEffectPatience(1);
 // About five seconds without a program.
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
-std::atomic<Runtime*> running = nullptr;
+std::atomic<const std::vector<Runtime*>*> running = nullptr;
 thread_local const std::string* falling_back = nullptr;
 
-class DefaultEnvironment {
- public:
-  explicit DefaultEnvironment(const std::map<std::string, std::string>& defaults) {
-    for (const auto& [name, value] : defaults) {
-      if (std::getenv(name.c_str()) != nullptr) continue;
-      setenv(name.c_str(), value.c_str(), 0);
-      added_.push_back(name);
-    }
-  }
-  DefaultEnvironment(const DefaultEnvironment&) = delete;
-  DefaultEnvironment& operator=(const DefaultEnvironment&) = delete;
-  ~DefaultEnvironment() {
-    for (const std::string& name : added_) unsetenv(name.c_str());
-  }
-
- private:
-  std::vector<std::string> added_;
-};
-
 void do_nothing(const pjrt::HostCall& /*call*/) {}
-
-CompileOptions with_kernels(const pjrt::Client& client, CompileOptions options) {
-  options.host_kernels = options.host_kernels && pjrt::has_host_functions(client);
-  if (options.host_kernels) {
-    immortal<Host>().register_kernels(client);
-    pjrt::register_host_function<do_nothing>(client, kFenceFunction);
-  }
-  return options;
-}
 
 Cause cause_of_reading(const Type& type) {
   if (falling_back != nullptr) {
@@ -81,42 +53,83 @@ FallbackScope::~FallbackScope() { falling_back = outer_; }
 
 void Runtime::set_host(Host host) { immortal<Host>() = std::move(host); }
 
-Runtime* Runtime::if_running() { return is_forked_child() ? nullptr : running.load(); }
+Runtime* Runtime::if_running() {
+  const std::vector<Runtime*>* runtimes = is_forked_child() ? nullptr : running.load();
+  if (runtimes == nullptr) return nullptr;
+  if (current_device < std::ssize(*runtimes)) return (*runtimes)[current_device];
+  throw std::runtime_error(cat("the PJRT plugin has ", runtimes->size(),
+                               " devices for this process, so there is no xla:", current_device));
+}
 
 Runtime& Runtime::get() {
   if (Runtime* runtime = if_running()) return *runtime;
+  all();
+  return *if_running();
+}
+
+std::span<Runtime* const> Runtime::of_this_rank() {
+  if (if_running() == nullptr) return {};
+  const std::span<Runtime* const> runtimes = all();
+  return ranks_are_threads ? runtimes.subspan(current_device, 1) : runtimes;
+}
+
+int Runtime::device_count() { return static_cast<int>(all().size()); }
+
+int Runtime::expected_device_count() noexcept {
+  if (const std::vector<Runtime*>* runtimes = running) return static_cast<int>(runtimes->size());
+  try {
+    return immortal<Host>().expect_devices();
+  } catch (...) {  // A bad setting is raised when the device is first used.
+    return 1;
+  }
+}
+
+const std::vector<Runtime*>& Runtime::all() {
   if (is_forked_child()) {
     throw std::runtime_error(
         "the xla device cannot be used in a process forked after it started: use the 'spawn' "
         "start method, or fork before the first xla tensor is made");
   }
-  const Plugin plugin = immortal<Host>().choose_plugin();
+  if (running != nullptr) return *running;
+  const Setup setup = immortal<Host>().choose_setup();
   static std::mutex starting;
   std::scoped_lock lock(starting);
-  if (running == nullptr) {
-    const DefaultEnvironment environment(plugin.environment);
-    running = new Runtime(plugin);
+  if (running != nullptr) return *running;
+  const Started started = start_plugin(setup);
+  if (started.compile_options.host_kernels) {
+    immortal<Host>().register_kernels(*started.devices[0]);
+    pjrt::register_host_function<do_nothing>(*started.devices[0], kFenceFunction);
   }
+  auto runtimes = std::make_unique<std::vector<Runtime*>>();
+  for (int device = 0; device < std::ssize(started.devices); ++device) {
+    runtimes->push_back(new Runtime(device, started, setup));
+  }
+  running = runtimes.release();
   return *running;
 }
 
-Runtime::Runtime(const Plugin& plugin)
-    : client_(plugin.library_path, plugin.client_options),
-      compiler_{client_, with_kernels(client_, plugin.compile_options), plugin.disk_cache},
-      programs_(compiler_, plugin.cached_programs),
-      donates_(plugin.donates),
-      observer_(plugin.observer) {
-  pjrt::memory().set_limit(plugin.memory_limit, client_.is_host());
+Runtime::Runtime(int device, const Started& started, const Setup& setup)
+    : device_(device),
+      client_(*started.devices[device]),
+      compiler_{client_, started.compile_options, setup.disk_cache},
+      programs_(compiler_, setup.cached_programs),
+      donates_(setup.donates),
+      missing_dtypes_(setup.missing_dtypes),
+      observer_(setup.make_observer(device)) {
   const auto on_idle = [this] {
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
   };
-  launcher_ = new Launcher(on_idle, immortal<Host>().check_interrupt);
+  launcher_ = new Launcher(device, on_idle, immortal<Host>().check_interrupt);
 }
+
+bool Runtime::lacks(DType dtype) const { return std::ranges::count(missing_dtypes_, dtype) != 0; }
 
 Tape& Runtime::tape() {
   Capture* capture = Capture::current();
-  return capture != nullptr ? capture->tape() : tape_;
+  if (capture == nullptr) return tape_;
+  if (capture->device() != device_) Capture::refuse("use several devices");
+  return capture->tape();
 }
 
 void Runtime::upload(const Place& place, const Geometry& view, const void* data) {
@@ -146,6 +159,18 @@ void Runtime::download(Storage& storage, int64_t offset, std::span<std::byte> ou
   }
   time.add(stopwatch.nanoseconds());
   bytes.add(std::ssize(out));
+}
+
+void Runtime::copy_from(Runtime& source, Storage& from, Storage& to) {
+  static Counter& copies = counter("DeviceToDeviceCopies");
+  const Held original = source.computed(from);
+  if (!original) return;
+  const ScopedSpan span(Row::kThisThread, "copy between devices");
+  const Type type = *original->type;
+  const auto value = std::make_shared<Value>(std::make_shared<const Type>(type));
+  value->settle(client_.copy_here(original->buffer, type));
+  tape().write({&to, 0}, Geometry::contiguous(type), value);
+  ++copies;
 }
 
 uintptr_t Runtime::address_of(Storage& storage) {
@@ -272,7 +297,8 @@ void Runtime::run(Cut& cut) {
   idle_ticks_ = 0;
   try {
     Program* program = program_that_fits(cut);
-    Program::Outcome outcome = program != nullptr ? program->run(client_, cut) : Program::Outcome{};
+    Program::Outcome outcome =
+        program != nullptr ? program->run(compiler_, cut) : Program::Outcome{};
     note_bad_data(outcome.bad_data);
     for (size_t i = 0; i < cut.outputs.size(); ++i) {
       cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
@@ -308,7 +334,7 @@ Program* Runtime::program_that_fits(Cut& cut) {
   while (!cut.graph.nodes.empty()) {
     try {
       Program& program = program_for(cut);
-      pjrt::memory().require(program.bytes_needed());
+      client_.memory().require(program.bytes_needed());
       return &program;
     } catch (const pjrt::OutOfMemory&) {
       note_bad_data(std::current_exception());

@@ -1,34 +1,22 @@
-// The device as the layers above see it: a tape, a launcher and a plugin. There is one to a
-// process. It starts on first use, and is never destroyed. Every method is thread-safe.
+// A device as the layers above see it: a tape, a launcher and a plugin's client. All of a process's
+// start together, on first use, and are never destroyed. Every method is thread-safe.
 #pragma once
 
 #include <chrono>
 #include <functional>
-#include <map>
 #include <span>
 
 #include "graph/launcher.h"
-#include "graph/observer.h"
+#include "graph/setup.h"
 #include "graph/tape.h"
 
 namespace torch_pjrt::graph {
 
-struct Plugin {
-  std::string library_path;
-  pjrt::Options client_options;
-  CompileOptions compile_options;
-  // Set while the plugin starts, unless the user has set them, and not left for children to find.
-  std::map<std::string, std::string> environment;
-  int64_t memory_limit = 0;
-  size_t cached_programs = 0;
-  std::optional<DiskCache> disk_cache;
-  bool donates = true;
-  std::shared_ptr<Observer> observer;
-};
-
 // What the runtime asks of the program that embeds it. None is called under the tape's lock.
 struct Host {
-  std::function<Plugin()> choose_plugin;
+  std::function<Setup()> choose_setup;
+  // How many devices there will be, as far as that is known without loading the plugin.
+  std::function<int()> expect_devices;
   std::function<void(const pjrt::Client&)> register_kernels;
   // Throws if the user has interrupted the program.
   std::function<void()> check_interrupt;
@@ -51,14 +39,21 @@ class FallbackScope {
 class Runtime {
  public:
   static void set_host(Host host);
-  // Starts the runtime if need be. Throws if it cannot, or in a child forked since it started.
+  // That of the thread's current device. Starts the devices if need be, and throws if it cannot,
+  // or in a child forked since they started.
   static Runtime& get();
-  // Null until the runtime has started, and in a forked child.
+  // Null until they have started, and in a forked child.
   static Runtime* if_running();
+  // Those that run and are this rank's: all of them, unless ranks are threads.
+  static std::span<Runtime* const> of_this_rank();
+  // The first starts the devices, and the second does not.
+  static int device_count();
+  static int expected_device_count() noexcept;
   ~Runtime() = delete;
 
   const pjrt::Client& client() const { return client_; }
   const CompileOptions& compile_options() const { return compiler_.options; }
+  bool lacks(DType dtype) const;
   // The tape of this thread's capture, if it has one.
   Tape& tape();
 
@@ -66,6 +61,10 @@ class Runtime {
   void upload(const Place& place, const Geometry& view, const void* data);
   // Computes the storage if need be, and copies its bytes from `offset` on.
   void download(Storage& storage, int64_t offset, std::span<std::byte> out);
+  // Computes `from`, a storage of `source`, and fills `to`, which is as large, with its bytes.
+  void copy_from(Runtime& source, Storage& from, Storage& to);
+  // The storage's value, computed. Absent if it was never written.
+  Held computed(Storage& storage);
   // The address of the buffer that holds the storage, once it is computed.
   uintptr_t address_of(Storage& storage);
 
@@ -93,9 +92,9 @@ class Runtime {
 
  private:
   friend class FallbackScope;
-  explicit Runtime(const Plugin& plugin);
+  Runtime(int device, const Started& started, const Setup& setup);
 
-  Held computed(Storage& storage);
+  static const std::vector<Runtime*>& all();
   void run_on_launcher(std::function<void()> task);
   // Throws if the user has forbidden it.
   void submit_tape(Cause cause);
@@ -111,11 +110,13 @@ class Runtime {
   void raise_bad_data();
   void watch_effects();
 
-  pjrt::Client client_;
+  int device_;
+  const pjrt::Client& client_;
   Tape tape_;
   Compiler compiler_;
   ProgramCache programs_;
   bool donates_;
+  std::vector<DType> missing_dtypes_;
   std::shared_ptr<Observer> observer_;
 
   std::mutex errors_mutex_;

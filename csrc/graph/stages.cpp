@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 
+#include "graph/body.h"
 #include "graph/boundaries.h"
 #include "graph/listing.h"
 #include "hlo/arrays.h"
@@ -31,6 +32,13 @@ Stages as_one_stage(const Cut& cut, const ScalarPlan& plan, const CompileOptions
   for (const Cut::Output& output : cut.outputs)
     whole.slot_bytes.push_back(output.value->type->bytes());
   return whole;
+}
+
+bool has_lone_node(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.pattern->run_alone ||
+           (node.pattern->body && has_lone_node(node.pattern->body->graph));
+  });
 }
 
 class Division {
@@ -83,12 +91,23 @@ class Division {
   }
   size_t stage_making(Ref ref) const { return stage_of(listing_.graph.maker_of(ref)); }
 
+  // Its type is that node's to choose, and its buffer is not to be passed on.
+  bool is_for_lone_node(Ref ref) const {
+    const auto runs_alone = [&](size_t node) {
+      return listing_.graph.nodes[node].pattern->run_alone != nullptr;
+    };
+    const auto reader = last_reader_.find(ref);
+    return runs_alone(listing_.graph.maker_of(ref)) ||
+           (reader != last_reader_.end() && runs_alone(reader->second));
+  }
+
   // The array of the same size that the last reader of `ref` makes: most likely its next value.
   std::optional<Ref> successor_of(Ref ref, const Type& type) const {
     const auto reader = last_reader_.find(ref);
     if (reader == last_reader_.end()) return std::nullopt;
     const Node& node = listing_.graph.nodes[reader->second];
-    if (node.pattern->results.size() != 1) return std::nullopt;
+    if (node.pattern->results.size() != 1 || is_for_lone_node(node.first_result))
+      return std::nullopt;
     const Type& made = node.pattern->results[0].stored;
     return made.dtype == type.dtype && made.numel() == type.numel()
                ? std::optional(node.first_result)
@@ -115,8 +134,19 @@ class Division {
     if (reader == last_reader_.end() || stage_of(reader->second) <= last) donors_[output] = donor;
   }
 
+  Stage lone_stage(const Node& node) const {
+    const auto scalars = listing_.graph.scalars_of(node).subspan(node.pattern->operands.size());
+    Stage stage{.alone = node.pattern, .alone_scalars = {scalars.begin(), scalars.end()}};
+    for (Ref ref : listing_.graph.operands_of(node)) stage.reads.push_back(slots_.at(ref));
+    if (!node.pattern->results.empty() && slots_.contains(node.first_result)) {
+      stage.writes.push_back(slots_.at(node.first_result));
+    }
+    return stage;
+  }
+
   Stage write_stage(size_t begin, size_t end, const CompileOptions& options) const {
     const Graph& graph = listing_.graph;
+    if (graph.nodes[begin].pattern->run_alone) return lone_stage(graph.nodes[begin]);
     const Ref first = graph.nodes[begin].first_result;
     Stage stage;
     Cut part;
@@ -171,6 +201,7 @@ ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileO
   const std::vector<Scalar>& scalars = cut.graph.scalars;
   Emission emission;
   emission.builder.host_kernels = options.host_kernels;
+  emission.builder.portable = options.portable;
   emission.source_lines = options.source_lines;
   hlo::Builder& builder = emission.builder;
   hlo::Ops inputs;
@@ -198,11 +229,13 @@ ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileO
 Stages divide_into_stages(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options) {
   size_t length = 0;
   for (const Node& node : cut.graph.nodes) length += node.pattern->length;
-  if (length <= options.longest_stage) return as_one_stage(cut, plan, options);
+  const bool may_stay_whole = !has_lone_node(cut.graph);
+  if (may_stay_whole && length <= options.longest_stage) return as_one_stage(cut, plan, options);
   Listing listing = list_ops(cut, plan);
   const size_t count = listing.graph.nodes.size();
   // A cut that is only a little too long would gain nothing.
-  if (count - count / 3 <= options.longest_stage) return as_one_stage(cut, plan, options);
+  if (may_stay_whole && count - count / 3 <= options.longest_stage)
+    return as_one_stage(cut, plan, options);
   std::vector<size_t> boundaries = choose_boundaries(listing, options.longest_stage);
   return Division(cut, std::move(listing), std::move(boundaries)).write(options);
 }

@@ -26,6 +26,9 @@ struct Stage {
   // The slots whose buffers it takes over, and those that no later stage needs.
   std::vector<size_t> donated;
   std::vector<size_t> finished;
+  // A node that runs alone, in place of any text, and its scalars as the listing has them.
+  TemplatePtr alone;
+  std::vector<Scalar> alone_scalars;
 };
 
 struct Stages {

@@ -9,6 +9,7 @@
 
 #include "graph/geometry.h"
 #include "hlo/builder.h"
+#include "pjrt/client.h"
 
 namespace torch_pjrt::graph {
 
@@ -46,6 +47,15 @@ class Emission {
 };
 
 struct Body;
+struct Compiler;
+
+// What a node that runs alone is given.
+struct Alone {
+  const Compiler& compiler;
+  // Null if it has none.
+  const pjrt::Buffer* operand;
+  Dims scalars;
+};
 
 struct Template {
   using Emit =
@@ -63,6 +73,11 @@ struct Template {
   // If set, the node has an effect, and runs even if its results are dropped. This is told the
   // reason when it cannot run.
   std::function<void(const std::string&)> abandon;
+
+  // If set, the node is a stage by itself, which this runs on the launcher, and `emit` is only for
+  // showing it. It has an effect, and at most one operand and one result. They are flat, and only
+  // nodes made for the purpose touch them.
+  std::function<pjrt::Buffer(const Alone&)> run_alone;
 
   // Effects of one group are called in the same order on all its ranks.
   std::optional<int64_t> group;

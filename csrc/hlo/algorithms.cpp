@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "hlo/chlo.h"
 #include "hlo/elementwise.h"
 
 namespace torch_pjrt::hlo {
@@ -59,6 +60,7 @@ Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {
 }
 
 Ops top_k(Op x, int64_t k) {
+  if (x.builder().portable) return expand_top_k(x, k);
   Dims dims = x.dims();
   dims.back() = k;
   return x.builder().emit_many("chlo.top_k", {x}, {{x.dtype(), dims}, {DType::kI32, dims}},

@@ -65,6 +65,8 @@ class Builder {
 
   // Whether the function may call the tuned CPU kernels.
   bool host_kernels = false;
+  // Whether it must be StableHLO alone: no CHLO, and no call into this library.
+  bool portable = false;
 
  private:
   friend class Op;

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "hlo/arrays.h"
+#include "hlo/chlo.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -44,10 +45,14 @@ Op to_real(std::string_view name, Op x) {
 
 }  // namespace
 
-Op unary(std::string_view name, Op x) { return x.builder().emit(name, {x}, x.type()); }
+Op unary(std::string_view name, Op x) {
+  if (x.builder().portable && name.starts_with("chlo.")) return expand_chlo(name, {x});
+  return x.builder().emit(name, {x}, x.type());
+}
 
 Op binary(std::string_view name, Term a, Term b) {
   const auto [left, right] = align(name, a, b);
+  if (left.builder().portable && name.starts_with("chlo.")) return expand_chlo(name, {left, right});
   return left.builder().emit(name, {left, right}, left.type());
 }
 

@@ -7,19 +7,23 @@
 #include <string>
 
 #include "base/text.h"
-#include "pjrt/client.h"
+#include "pjrt/plugin.h"
 
 namespace torch_pjrt::pjrt {
 
 // Frees `error`, if there is one, and throws it as an Error that names the call.
 void check(const PJRT_Api* api, PJRT_Error* error, const char* call);
 
+// An older plugin's table ends before the entries that came later.
+template <typename Entry>
+bool provides(const PJRT_Api* api, Entry PJRT_Api::* entry, size_t offset) {
+  return offset + sizeof(Entry) <= api->struct_size && api->*entry != nullptr;
+}
+
 template <typename Entry, typename Args>
 Args call(const PJRT_Api* api, Entry PJRT_Api::* entry, size_t offset, const char* name,
           Args args) {
-  if (offset + sizeof(Entry) > api->struct_size || api->*entry == nullptr) {
-    throw Error(cat("the PJRT plugin does not provide ", name));
-  }
+  if (!provides(api, entry, offset)) throw Error(cat("the PJRT plugin does not provide ", name));
   check(api, (api->*entry)(&args), name);
   return args;
 }

@@ -1,7 +1,5 @@
 #include "pjrt/client.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -10,47 +8,11 @@
 
 #include "base/process.h"
 #include "pjrt/api.h"
-#include "pjrt/host_memory.h"
 
 namespace torch_pjrt::pjrt {
 namespace {
 
-const PJRT_Api* api_of(void* library, const std::string& path) {
-  if (library == nullptr) throw Error(cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
-  auto* get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
-  const PJRT_Api* api = get_api == nullptr ? nullptr : get_api();
-  if (api == nullptr) throw Error(cat(path, " is not a PJRT plugin: it offers no GetPjrtApi"));
-  if (api->pjrt_api_version.major_version != PJRT_API_MAJOR) {
-    throw Error(cat("the PJRT plugin ", path, " has API version ",
-                    api->pjrt_api_version.major_version, ".x, expected ", PJRT_API_MAJOR, ".x"));
-  }
-  return api;
-}
-
-// The result points into its arguments.
-PJRT_NamedValue named_value(const std::string& name, const Option& option) {
-  PJRT_NamedValue out{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                      .name = name.data(),
-                      .name_size = name.size(),
-                      .value_size = 1};
-  if (const auto* text = std::get_if<std::string>(&option)) {
-    out.type = PJRT_NamedValue_kString;
-    out.string_value = text->data();
-    out.value_size = text->size();
-  } else if (const auto* flag = std::get_if<bool>(&option)) {
-    out.type = PJRT_NamedValue_kBool;
-    out.bool_value = *flag;
-  } else if (const auto* integer = std::get_if<int64_t>(&option)) {
-    out.type = PJRT_NamedValue_kInt64;
-    out.int64_value = *integer;
-  } else {
-    out.type = PJRT_NamedValue_kFloat;
-    out.float_value = static_cast<float>(std::get<double>(option));
-  }
-  return out;
-}
-
-std::variant<Option, Dims> value_of(const PJRT_NamedValue& value) {
+NamedValue value_of(const PJRT_NamedValue& value) {
   switch (value.type) {
     case PJRT_NamedValue_kString:
       return std::string(value.string_value, value.value_size);
@@ -65,13 +27,15 @@ std::variant<Option, Dims> value_of(const PJRT_NamedValue& value) {
   }
 }
 
-PJRT_Buffer_Type buffer_type(DType dtype) {
-  static constexpr std::array kTypes = {
-      PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
-      PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,  PJRT_Buffer_Type_U16,  PJRT_Buffer_Type_U32,
-      PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
-      PJRT_Buffer_Type_F64,  PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128};
-  return kTypes.at(static_cast<size_t>(dtype));
+// In the order of DType.
+constexpr std::array kBufferTypes = {
+    PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
+    PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,  PJRT_Buffer_Type_U16,  PJRT_Buffer_Type_U32,
+    PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
+    PJRT_Buffer_Type_F64,  PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128};
+
+PJRT_DeviceDescription* description_of(const PJRT_Api* api, PJRT_Device* device) {
+  return PJRT_CALL(api, PJRT_Device_GetDescription, .device = device).device_description;
 }
 
 // Waits for `event`, frees it, and throws its error.
@@ -151,11 +115,11 @@ void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
 
 void count_as_used(Buffer& buffer, int64_t bytes) {
   buffer.get_deleter().counted_bytes = bytes;
-  memory().add(bytes);
+  buffer.get_deleter().memory->add(bytes);
 }
 
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
-  memory().add(-counted_bytes);
+  if (counted_bytes != 0) memory->add(-counted_bytes);
   release([&] {
     if (counted_bytes > 0 && counted_bytes <= kLargestDropped &&
         immortal<Dropped>().add(api, buffer))
@@ -172,35 +136,34 @@ void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
   release([&] { PJRT_CALL(api, PJRT_LoadedExecutable_Destroy, .executable = executable); });
 }
 
-Client::Client(const std::string& library_path, const Options& create_options)
-    : library_path_(library_path) {
-  void* library = dlopen(library_path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  api_ = api_of(library, library_path);
-  watch_for_forks();
-  PJRT_CALL(api_, PJRT_Plugin_Initialize, .extension_start = nullptr);
-  std::vector<PJRT_NamedValue> options;
-  for (const auto& [name, option] : create_options) options.push_back(named_value(name, option));
-  client_ = PJRT_CALL(api_, PJRT_Client_Create, .create_options = options.data(),
-                      .num_options = options.size())
-                .client;
-  const auto devices = PJRT_CALL(api_, PJRT_Client_AddressableDevices, .client = client_);
-  if (devices.num_addressable_devices == 0) {
-    throw Error(cat("the PJRT plugin ", library_path, " found no device"));
+Client::Client(const Plugin& plugin, PJRT_Device* device)
+    : plugin_(plugin),
+      api_(plugin.api()),
+      client_(plugin.client()),
+      device_(device),
+      id_(PJRT_CALL(api_, PJRT_DeviceDescription_Id,
+                    .device_description = description_of(api_, device))
+              .id) {}
+
+std::optional<int64_t> Client::memory_limit() const {
+  try {
+    const auto stats = PJRT_CALL(api_, PJRT_Device_MemoryStats, .device = device_);
+    if (!stats.bytes_limit_is_set || stats.bytes_limit <= 0) return std::nullopt;
+    return stats.bytes_limit;
+  } catch (const Error&) {  // The entry point is optional.
+    return std::nullopt;
   }
-  device_ = devices.addressable_devices[0];
-  const auto name = PJRT_CALL(api_, PJRT_Client_PlatformName, .client = client_);
-  platform_.assign(name.platform_name, name.platform_name_size);
-  if (is_host()) pool_large_allocations(library);
 }
 
 Description Client::describe() const {
-  PJRT_DeviceDescription* device =
-      PJRT_CALL(api_, PJRT_Device_GetDescription, .device = device_).device_description;
+  PJRT_DeviceDescription* device = description_of(api_, device_);
+  const auto build = PJRT_CALL(api_, PJRT_Client_PlatformVersion, .client = client_);
   const auto kind = PJRT_CALL(api_, PJRT_DeviceDescription_Kind, .device_description = device);
   const PJRT_Api_Version& version = api_->pjrt_api_version;
-  Description description{.library_path = library_path_,
+  Description description{.library_path = plugin_.library_path(),
                           .api_version = cat(version.major_version, '.', version.minor_version),
-                          .platform = platform_,
+                          .platform = platform(),
+                          .platform_version = {build.platform_version, build.platform_version_size},
                           .kind = {kind.device_kind, kind.device_kind_size}};
   const auto all = PJRT_CALL(api_, PJRT_DeviceDescription_Attributes, .device_description = device);
   for (const PJRT_NamedValue& attribute : std::span(all.attributes, all.num_attributes)) {
@@ -211,12 +174,13 @@ Description Client::describe() const {
 
 Buffer Client::upload(const void* data, const Type& type) const {
   memory().require(type.bytes());
-  const auto sent = PJRT_CALL(
-      api_, PJRT_Client_BufferFromHostBuffer, .client = client_, .data = data,
-      .type = buffer_type(type.dtype), .dims = type.dims.data(), .num_dims = type.dims.size(),
-      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
-      .device = device_);
-  Buffer buffer(sent.buffer, Release{api_});
+  const auto sent =
+      PJRT_CALL(api_, PJRT_Client_BufferFromHostBuffer, .client = client_, .data = data,
+                .type = kBufferTypes.at(static_cast<size_t>(type.dtype)), .dims = type.dims.data(),
+                .num_dims = type.dims.size(),
+                .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+                .device = device_);
+  Buffer buffer = own(sent.buffer);
   count_as_used(buffer, type.bytes());
   await(api_, sent.done_with_host_buffer);
   return buffer;
@@ -247,22 +211,54 @@ void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
   if (!whole.empty()) std::memcpy(out.data(), whole.data() + offset, out.size());
 }
 
+Buffer Client::copy_here(const Buffer& buffer, const Type& type) const {
+  memory_.require(type.bytes());
+  PJRT_Memory* target = PJRT_CALL(api_, PJRT_Device_DefaultMemory, .device = device_).memory;
+  Buffer copy =
+      own(PJRT_CALL(api_, PJRT_Buffer_CopyToMemory, .buffer = buffer.get(), .dst_memory = target)
+              .dst_buffer);
+  count_as_used(copy, type.bytes());
+  await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = copy.get()).event);
+  return copy;
+}
+
+Type Client::type_of(const Buffer& buffer) const {
+  const auto element = PJRT_CALL(api_, PJRT_Buffer_ElementType, .buffer = buffer.get()).type;
+  const auto* found = std::ranges::find(kBufferTypes, element);
+  if (found == kBufferTypes.end()) {
+    throw Error(cat("the xla device has no dtype for PJRT's element type ", element));
+  }
+  const auto shape = PJRT_CALL(api_, PJRT_Buffer_Dimensions, .buffer = buffer.get());
+  return {static_cast<DType>(found - kBufferTypes.begin()),
+          {shape.dims, shape.dims + shape.num_dims}};
+}
+
 uintptr_t Client::address(const Buffer& buffer) const {
   return PJRT_CALL(api_, PJRT_Buffer_UnsafePointer, .buffer = buffer.get()).buffer_pointer;
 }
 
 Executable Client::compile(const std::string& stablehlo, const Options& overrides) const {
+  return compile_for({id_}, stablehlo, overrides);
+}
+
+Executable Client::compile_for(const Dims& device_ids, const std::string& stablehlo,
+                               const Options& overrides) const {
   constexpr std::string_view kFormat = "mlir";
   const PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE,
                              .code = const_cast<char*>(stablehlo.data()),
                              .code_size = stablehlo.size(),
                              .format = kFormat.data(),
                              .format_size = kFormat.size()};
-  const std::string options = encode_compile_options(overrides);
+  const std::string options = encode_compile_options(overrides, device_ids);
   const auto compiled =
       PJRT_CALL(api_, PJRT_Client_Compile, .client = client_, .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());
   return {compiled.executable, Release{api_}};
+}
+
+size_t Client::output_count(const Executable& executable) const {
+  return PJRT_CALL(api_, PJRT_Executable_NumOutputs, .executable = unloaded(api_, executable).get())
+      .num_outputs;
 }
 
 std::string Client::serialize(const Executable& executable) const {
@@ -293,6 +289,18 @@ int64_t Client::scratch_bytes(const Executable& executable) const {
 std::vector<Buffer> Client::execute(const Executable& executable,
                                     std::span<PJRT_Buffer* const> inputs,
                                     size_t output_count) const {
+  return launch(executable, inputs, output_count, nullptr);
+}
+
+std::vector<Buffer> Client::execute_replica(const Executable& executable,
+                                            std::span<PJRT_Buffer* const> inputs,
+                                            size_t output_count) const {
+  return launch(executable, inputs, output_count, device_);
+}
+
+std::vector<Buffer> Client::launch(const Executable& executable,
+                                   std::span<PJRT_Buffer* const> inputs, size_t output_count,
+                                   PJRT_Device* only_device) const {
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
   PJRT_Buffer* const* input_list = inputs.data();
   std::vector<PJRT_Buffer*> raw_outputs(output_count);
@@ -301,10 +309,10 @@ std::vector<Buffer> Client::execute(const Executable& executable,
   PJRT_CALL(api_, PJRT_LoadedExecutable_Execute, .executable = executable.get(),
             .options = &options, .argument_lists = &input_list, .num_devices = 1,
             .num_args = inputs.size(), .output_lists = &output_list,
-            .device_complete_events = &finished);
+            .device_complete_events = &finished, .execute_device = only_device);
   std::vector<Buffer> outputs;
   outputs.reserve(output_count);
-  for (PJRT_Buffer* output : raw_outputs) outputs.emplace_back(output, Release{api_});
+  for (PJRT_Buffer* output : raw_outputs) outputs.push_back(own(output));
   await(api_, finished);
   return outputs;
 }

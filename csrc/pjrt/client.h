@@ -1,32 +1,26 @@
-// A PJRT plugin with one device, its buffers and its executables. Every call here blocks until
+// One device of a plugin, its buffers and its executables. Every call here blocks until
 // its work is complete; asynchrony belongs to the layer above.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "base/type.h"
 #include "pjrt/memory.h"
-#include "pjrt/options.h"
+#include "pjrt/plugin.h"
 
-struct PJRT_Api;
 struct PJRT_Buffer;
-struct PJRT_Client;
-struct PJRT_Device;
 struct PJRT_LoadedExecutable;
 
 namespace torch_pjrt::pjrt {
 
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 struct Release {
   const PJRT_Api* api = nullptr;
+  // Of a buffer's device.
+  Memory* memory = nullptr;
   int64_t counted_bytes = 0;
   void operator()(PJRT_Buffer* buffer) const noexcept;
   void operator()(PJRT_LoadedExecutable* executable) const noexcept;
@@ -44,28 +38,41 @@ struct Description {
   std::string library_path;
   std::string api_version;
   std::string platform;
+  std::string platform_version;
   std::string kind;
-  std::map<std::string, std::variant<Option, Dims>> attributes;
+  std::map<std::string, NamedValue> attributes;
 };
 
-// Plugins cannot be unloaded, so a client lives as long as the process.
+// Its buffers refer to it, so it must never be destroyed.
 class Client {
  public:
-  Client(const std::string& library_path, const Options& create_options);
+  Client(const Plugin& plugin, PJRT_Device* device);
 
+  const Plugin& plugin() const { return plugin_; }
   const PJRT_Api* api() const { return api_; }
-  const std::string& platform() const { return platform_; }
-  // Whether device memory is this process's own, in row-major order.
-  bool is_host() const { return platform_ == "cpu"; }
+  const std::string& platform() const { return plugin_.platform(); }
+  bool is_host() const { return plugin_.is_host(); }
+  // The device's number among all those that the plugin knows, in any process.
+  int64_t id() const { return id_; }
+  Memory& memory() const { return memory_; }
+  // The bytes that the plugin would allocate at most, if it says.
+  std::optional<int64_t> memory_limit() const;
   Description describe() const;
 
   Buffer upload(const void* data, const Type& type) const;
   // Copies the bytes of the row-major array from `offset` on into `out`.
   void download(const Buffer& buffer, const Type& type, int64_t offset,
                 std::span<std::byte> out) const;
+  // From another device of the plugin.
+  Buffer copy_here(const Buffer& buffer, const Type& type) const;
+  Type type_of(const Buffer& buffer) const;
   uintptr_t address(const Buffer& buffer) const;
 
   Executable compile(const std::string& stablehlo, const Options& overrides) const;
+  // With a replica on each of the devices, this one among them. Any of them may run the result.
+  Executable compile_for(const Dims& device_ids, const std::string& stablehlo,
+                         const Options& overrides) const;
+  size_t output_count(const Executable& executable) const;
   // Machine code, which only the same plugin on the same kind of hardware may load.
   std::string serialize(const Executable& executable) const;
   Executable deserialize(const std::string& bytes) const;
@@ -73,13 +80,22 @@ class Client {
   int64_t scratch_bytes(const Executable& executable) const;
   std::vector<Buffer> execute(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
                               size_t output_count) const;
+  // Runs this device's replica only. Its collectives wait for the others to be run likewise.
+  std::vector<Buffer> execute_replica(const Executable& executable,
+                                      std::span<PJRT_Buffer* const> inputs,
+                                      size_t output_count) const;
 
  private:
-  std::string library_path_;
-  const PJRT_Api* api_ = nullptr;
-  PJRT_Client* client_ = nullptr;
-  PJRT_Device* device_ = nullptr;
-  std::string platform_;
+  Buffer own(PJRT_Buffer* buffer) const { return {buffer, Release{api_, &memory_}}; }
+  std::vector<Buffer> launch(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
+                             size_t output_count, PJRT_Device* only_device) const;
+
+  const Plugin& plugin_;
+  const PJRT_Api* api_;
+  PJRT_Client* client_;
+  PJRT_Device* device_;
+  int64_t id_;
+  mutable Memory memory_;
 };
 
 }  // namespace torch_pjrt::pjrt

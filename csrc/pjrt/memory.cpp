@@ -3,7 +3,6 @@
 #include <fstream>
 #include <string>
 
-#include "base/process.h"
 #include "base/text.h"
 #include "pjrt/host_memory.h"
 
@@ -50,7 +49,5 @@ void Memory::refuse(int64_t bytes) const {
   throw OutOfMemory(cat("xla out of memory: tried to allocate ", static_cast<uint64_t>(bytes) >> 20,
                         " MiB, with ", used() >> 20, " MiB of ", limit_ >> 20, " MiB in use"));
 }
-
-Memory& memory() { return immortal<Memory>(); }
 
 }  // namespace torch_pjrt::pjrt

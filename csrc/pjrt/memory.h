@@ -37,7 +37,4 @@ class Memory {
   bool is_host_ = false;
 };
 
-// There is one device to a process.
-Memory& memory();
-
 }  // namespace torch_pjrt::pjrt

@@ -1,4 +1,4 @@
-// The message has four fields, which is too few to depend on protobuf and XLA's schemas for.
+// The messages have too few fields to depend on protobuf and XLA's schemas for.
 #include "pjrt/options.h"
 
 #include <bit>
@@ -35,12 +35,22 @@ std::string encode_override(const Option& option) {
   return double_field(4, std::get<double>(option));
 }
 
+std::string encode_assignment(const Dims& device_ids) {
+  std::string packed_ids;
+  for (int64_t id : device_ids) packed_ids += varint(id);
+  const std::string replicas_and_one_partition =
+      integer_field(1, std::ssize(device_ids)) + integer_field(2, 1);
+  return replicas_and_one_partition + bytes_field(3, bytes_field(1, packed_ids));
+}
+
 }  // namespace
 
-std::string encode_compile_options(const Options& overrides) {
+std::string encode_compile_options(const Options& overrides, const Dims& device_ids) {
   const std::string unset_device_ordinal = integer_field(1, -1);
-  const std::string one_replica_and_partition = integer_field(4, 1) + integer_field(5, 1);
-  std::string out = bytes_field(3, unset_device_ordinal + one_replica_and_partition);
+  const std::string replicas_and_one_partition =
+      integer_field(4, std::ssize(device_ids)) + integer_field(5, 1);
+  std::string out = bytes_field(3, unset_device_ordinal + replicas_and_one_partition +
+                                       bytes_field(9, encode_assignment(device_ids)));
   for (const auto& [name, option] : overrides) {
     out += bytes_field(7, bytes_field(1, name) + bytes_field(2, encode_override(option)));
   }

@@ -5,12 +5,18 @@
 #include <string>
 #include <variant>
 
+#include "base/type.h"
+
 namespace torch_pjrt::pjrt {
 
 using Option = std::variant<bool, int64_t, double, std::string>;
 using Options = std::map<std::string, Option>;
 
-// A serialized CompileOptionsProto for one device. `overrides` are keyed by XLA flag name.
-std::string encode_compile_options(const Options& overrides);
+using NamedValue = std::variant<bool, int64_t, double, std::string, Dims>;
+using ClientOptions = std::map<std::string, NamedValue>;
+
+// A serialized CompileOptionsProto for one replica on each device, given by its id in the job.
+// `overrides` are keyed by XLA flag name.
+std::string encode_compile_options(const Options& overrides, const Dims& device_ids);
 
 }  // namespace torch_pjrt::pjrt

@@ -10,14 +10,17 @@
 
 namespace torch_pjrt::python {
 
+void bind_devices(pybind11::module_& module);
+void bind_export(pybind11::module_& module);
 void bind_debugging(pybind11::module_& module);
 void bind_sharding(pybind11::module_& module);
 // From a torch_pjrt.debugging.Debugging.
-std::shared_ptr<graph::Observer> make_observer(const pybind11::handle& settings);
+graph::ObserverFactory observer_factory(const pybind11::handle& settings);
 
 // Code whose file name starts with one of these is not the user's. Needs the GIL.
 void set_library_prefixes(std::vector<std::string> prefixes);
-// These two take the GIL.
+// These three take the GIL.
+void check_interrupt();
 const graph::Site* find_user_line();
 void warn_at_user_line(const std::string& message);
 

@@ -2,9 +2,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "base/text.h"
 #include "base/timeline.h"
 #include "debug/graph_text.h"
 #include "debug/reporter.h"
+#include "device/guard.h"
 #include "device/tensor.h"
 #include "graph/runtime.h"
 #include "python/bindings.h"
@@ -42,22 +44,31 @@ py::list finish_spans(Listener<Span>& listener) {
 
 std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
                           const std::string& format, bool source_lines) {
+  const DeviceScope scope = tensors && !tensors->empty() ? device::on_device_of(tensors->front())
+                                                         : DeviceScope(current_device);
   Runtime& runtime = Runtime::get();
   std::optional<std::vector<graph::Storage*>> storages;
   if (tensors) {
     storages.emplace();
-    for (const at::Tensor& tensor : *tensors) storages->push_back(&device::storage_of(tensor));
+    for (const at::Tensor& tensor : *tensors) {
+      storages->push_back(&device::storage_of(tensor));
+      TORCH_CHECK_VALUE(tensor.device() == device::xla_device(),
+                        "expected tensors of one device, got ", device::xla_device(), " and ",
+                        tensor.device());
+    }
   }
   graph::Cut cut = runtime.tape().preview(storages);
   cut.keep_only_what_outputs_need();
   graph::CompileOptions options = runtime.compile_options();
   options.host_kernels = false;
+  options.portable = format == "stablehlo";
   options.source_lines = options.source_lines && source_lines;
   return debug::graph_text(format, cut, graph::ScalarPlan(cut.graph.scalars, nullptr),
                            runtime.client(), options);
 }
 
 const char* state_of(const at::Tensor& tensor) {
+  const DeviceScope scope = device::on_device_of(tensor);
   const auto [value, pending] = Runtime::get().tape().contents_of(device::storage_of(tensor));
   if (!value) return "never written";
   if (!value->settled) return pending ? "pending" : "launched";
@@ -72,21 +83,28 @@ py::dict device_description() {
   using py::literals::operator""_a;
   return py::dict("library_path"_a = description.library_path,
                   "api_version"_a = description.api_version, "platform"_a = description.platform,
-                  "kind"_a = description.kind, "attributes"_a = description.attributes);
+                  "platform_version"_a = description.platform_version, "kind"_a = description.kind,
+                  "id"_a = Runtime::get().client().id(),
+                  "compile_options"_a = Runtime::get().compile_options().overrides,
+                  "attributes"_a = description.attributes);
 }
 
 }  // namespace
 
-std::shared_ptr<graph::Observer> make_observer(const py::handle& settings) {
+graph::ObserverFactory observer_factory(const py::handle& settings) {
   set_library_prefixes(settings.attr("library_prefixes").cast<std::vector<std::string>>());
   const auto text = [&](const char* name) { return settings.attr(name).cast<std::string>(); };
-  return std::make_shared<debug::Reporter>(
-      debug::Settings{.explain_level = settings.attr("explain_level").cast<int>(),
-                      .explain_file = text("explain_file"),
-                      .explain_prefix = text("explain_prefix"),
-                      .graph_file = text("graph_file"),
-                      .graph_format = text("graph_format"),
-                      .source_lines = settings.attr("source_lines").cast<bool>()});
+  const debug::Settings common{.explain_level = settings.attr("explain_level").cast<int>(),
+                               .explain_file = text("explain_file"),
+                               .explain_prefix = text("explain_prefix"),
+                               .graph_file = text("graph_file"),
+                               .graph_format = text("graph_format"),
+                               .source_lines = settings.attr("source_lines").cast<bool>()};
+  return [common](int device) {
+    debug::Settings own = common;
+    if (device != 0) own.explain_prefix = cat("xla:", device, ": ");
+    return std::make_shared<debug::Reporter>(std::move(own));
+  };
 }
 
 void bind_debugging(py::module_& module) {

@@ -12,12 +12,12 @@
 #include "device/decomposition.h"
 #include "device/errors.h"
 #include "device/generator.h"
+#include "device/guard.h"
 #include "device/tensor.h"
 #include "distributed/backend.h"
 #include "graph/metrics.h"
 #include "graph/modes.h"
 #include "graph/runtime.h"
-#include "kernels/kernels.h"
 #include "pjrt/host_memory.h"
 #include "python/bindings.h"
 
@@ -28,43 +28,6 @@ namespace {
 
 using graph::Runtime;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-void check_interrupt() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-std::optional<graph::DiskCache> disk_cache_of(const py::handle& chosen) {
-  if (chosen.is_none()) return std::nullopt;
-  return graph::DiskCache{.folder = chosen.attr("folder").cast<std::string>(),
-                          .read_only = chosen.attr("read_only").cast<bool>(),
-                          .capacity_bytes = chosen.attr("capacity_bytes").cast<int64_t>(),
-                          .context = chosen.attr("context").cast<std::string>()};
-}
-
-void set_plugin_chooser(const py::function& choose) {
-  // Leaked, as it is needed until the interpreter is gone.
-  const py::handle function = choose.inc_ref();
-  const auto choose_plugin = [function] {
-    const py::gil_scoped_acquire gil;
-    const py::object chosen = function();
-    return graph::Plugin{
-        .library_path = chosen.attr("library_path").cast<std::string>(),
-        .client_options = chosen.attr("client_options").cast<pjrt::Options>(),
-        .compile_options = {chosen.attr("compile_options").cast<pjrt::Options>(),
-                            chosen.attr("cpu_kernels").cast<bool>(),
-                            chosen.attr("debugging").attr("source_lines").cast<bool>(),
-                            chosen.attr("longest_stage").cast<size_t>()},
-        .environment = chosen.attr("environment").cast<std::map<std::string, std::string>>(),
-        .memory_limit = chosen.attr("memory_limit").cast<int64_t>(),
-        .cached_programs = chosen.attr("cached_programs").cast<size_t>(),
-        .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
-        .donates = chosen.attr("donates").cast<bool>(),
-        .observer = python::make_observer(chosen.attr("debugging"))};
-  };
-  Runtime::set_host(
-      {choose_plugin, kernels::register_kernels, check_interrupt, python::warn_at_user_line});
-}
 
 py::dict by_name(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
   py::dict values;
@@ -90,25 +53,27 @@ void set_decompositions(const py::function& exists, const py::function& run) {
       });
 }
 
-void sync(bool wait, const std::string& cause) {
-  if (!is_forked_child() && Runtime::if_running() == nullptr) return;
-  Runtime& runtime = Runtime::get();
-  runtime.cut(graph::Cause::here(graph::Cause::kAsked, cause));
-  if (wait) runtime.wait();
-  runtime.raise_unreported();
-  runtime.issue_warnings();
+void wait(bool raise_errors) {
+  for (Runtime* runtime : Runtime::of_this_rank()) {
+    runtime->wait();
+    if (raise_errors) runtime->raise_unreported();
+    runtime->issue_warnings();
+  }
 }
 
-void wait(bool raise_errors) {
-  Runtime* runtime = Runtime::if_running();
-  if (runtime == nullptr) return;
-  runtime->wait();
-  if (raise_errors) runtime->raise_unreported();
-  runtime->issue_warnings();
+void sync(bool wait, const std::string& cause) {
+  if (is_forked_child()) Runtime::get();  // It raises.
+  for (Runtime* runtime : Runtime::of_this_rank()) {
+    runtime->cut(graph::Cause::here(graph::Cause::kAsked, cause));
+  }
+  for (Runtime* runtime : Runtime::of_this_rank()) {
+    if (wait) runtime->wait();
+    runtime->raise_unreported();
+    runtime->issue_warnings();
+  }
 }
 
 void bind_runtime(py::module_& module) {
-  module.def("set_plugin_chooser", set_plugin_chooser);
   module.def("set_decompositions", set_decompositions);
   module.def("is_running", [] { return Runtime::if_running() != nullptr; });
   module.def("is_forked_child", is_forked_child);
@@ -121,11 +86,13 @@ void bind_runtime(py::module_& module) {
   });
   module.def("sync", sync, WithoutGil());
   module.def("wait", wait, WithoutGil());
+  module.def("seed_own_devices", device::seed_own_devices);
   module.def("continuing_seed", device::continuing_seed);
   module.def("default_generator", [] { return device::default_generator(); });
   module.def(
       "buffer_address",
       [](const at::Tensor& tensor) {
+        const DeviceScope scope = device::on_device_of(tensor);
         return Runtime::get().address_of(device::storage_of(tensor));
       },
       WithoutGil());
@@ -138,7 +105,7 @@ void bind_programs(py::module_& module) {
   module.def(
       "end_region",
       [] {
-        if (Runtime* runtime = Runtime::if_running())
+        for (Runtime* runtime : Runtime::of_this_rank())
           graph::add_to_regions(runtime->tape().preview().graph);
         return graph::end_region();
       },
@@ -148,15 +115,11 @@ void bind_programs(py::module_& module) {
   module.def(
       "cached_program_count",
       [] {
-        Runtime* runtime = Runtime::if_running();
-        return runtime != nullptr ? runtime->cached_program_count() : 0;
+        size_t count = 0;
+        for (Runtime* runtime : Runtime::of_this_rank()) count += runtime->cached_program_count();
+        return count;
       },
       WithoutGil());
-  module.def("set_disk_cache", [](const py::object& chosen) {
-    std::optional<graph::DiskCache> cache = disk_cache_of(chosen);
-    const py::gil_scoped_release release;
-    Runtime::get().set_disk_cache(std::move(cache));
-  });
 }
 
 void bind_memory(py::module_& module) {
@@ -164,16 +127,21 @@ void bind_memory(py::module_& module) {
       "memory",
       [] {
         Runtime::get().wait();
-        return std::tuple(pjrt::memory().used(), pjrt::memory().peak(), pjrt::memory().limit());
+        const pjrt::Memory& memory = Runtime::get().client().memory();
+        return std::tuple(memory.used(), memory.peak(), memory.limit());
       },
       WithoutGil());
-  module.def("reset_peak_memory", [] { pjrt::memory().reset_peak(); });
+  module.def("reset_peak_memory", [] {
+    if (Runtime* runtime = Runtime::if_running()) runtime->client().memory().reset_peak();
+  });
   module.def("trim_memory", pjrt::trim_pool, WithoutGil());
   module.def(
       "fence",
       [](const std::vector<at::Tensor>& tensors) {
-        for (const at::Tensor& tensor : tensors)
+        for (const at::Tensor& tensor : tensors) {
+          const DeviceScope scope = device::on_device_of(tensor);
           Runtime::get().tape().fence(device::storage_of(tensor));
+        }
       },
       WithoutGil());
 }
@@ -252,7 +220,7 @@ void bind_distributed(py::module_& module) {
         const py::gil_scoped_release release;
         return c10::make_intrusive<Backend>(
             transport::Membership{name, rank, members, transport::bounded(timeout)},
-            distributed::meeting_at(store, make_gloo, check_interrupt));
+            distributed::meeting_at(store, make_gloo, python::check_interrupt));
       }))
       .def_property_readonly("local_size", &Backend::local_size)
       .def_property_readonly("sharing_failure", &Backend::sharing_failure);
@@ -269,6 +237,8 @@ PYBIND11_MODULE(_C, module) {
       torch::translate_exception_to_python(std::current_exception());
     }
   });
+  python::bind_devices(module);
+  python::bind_export(module);
   bind_runtime(module);
   bind_programs(module);
   bind_memory(module);

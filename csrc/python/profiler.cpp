@@ -32,7 +32,7 @@ class Session final : public libkineto::IActivityProfilerSession {
   // Waits for what has been launched, as the profiler does for a GPU.
   void stop() override {
     try {
-      if (graph::Runtime* runtime = graph::Runtime::if_running()) runtime->wait();
+      for (graph::Runtime* runtime : graph::Runtime::of_this_rank()) runtime->wait();
     } catch (const pybind11::error_already_set&) {
       PyErr_SetInterrupt();  // Kineto must be left to finish first.
     }

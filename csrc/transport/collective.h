@@ -40,6 +40,8 @@ struct Collective {
   Dims counts;
   // For all-to-all, whose `counts` are those sent.
   Dims received_counts;
+  // Whether the ranks only check that they all make this call, and leave the data to the plugin.
+  bool is_announcement = false;
 
   bool is_in_place(int64_t rank) const {
     return kind == Kind::kAllReduce || (kind == Kind::kReduce && rank == root);

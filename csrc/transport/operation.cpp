@@ -40,7 +40,12 @@ Operation::Operation(const Collective& collective, int64_t rank, const Dims& mem
     : collective_(collective),
       rank_(rank),
       members_(members),
-      header_{number, collective.kind, collective.dtype, collective.reduction, collective.root},
+      header_{number,
+              collective.kind,
+              collective.dtype,
+              collective.reduction,
+              collective.is_announcement,
+              collective.root},
       peers_(members.size()) {
   if (collective.kind != Kind::kAllToAll) {
     header_.elements = sum_of(collective.counts);
@@ -56,13 +61,14 @@ Operation::Operation(const Collective& collective, int64_t rank, const Dims& mem
 }
 
 void Operation::plan(const std::byte* input, std::byte* output) {
-  const auto& [kind, dtype, reduction, root, counts, received_counts] = collective_;
+  const auto& [kind, dtype, reduction, root, counts, received_counts, is_announcement] =
+      collective_;
   const auto ranks = std::ssize(members_);
   const auto bytes = [&](int64_t count) { return static_cast<size_t>(count * size_of(dtype)); };
   const bool is_root = rank_ == root;
   Phase& phase = phases_.emplace_back(
       Phase{decltype(Phase::outgoing)(ranks), decltype(Phase::incoming)(ranks)});
-  switch (kind) {
+  switch (is_announcement ? Kind::kBarrier : kind) {
     case Kind::kBarrier:
       break;
     case Kind::kAllReduce:
@@ -197,6 +203,10 @@ void Operation::check(int64_t peer, const Header& theirs) const {
                      ours.dtype == theirs.dtype && ours.reduction == theirs.reduction &&
                      ours.root == theirs.root && ours.elements == theirs.elements &&
                      ours.offered == theirs.expected && ours.expected == theirs.offered;
+  if (alike && ours.is_announcement != theirs.is_announcement) {
+    throw Error(cat("ranks disagree on collective #", ours.number, ": of ranks ", members_[rank_],
+                    " and ", members_[peer], ", one gave xla tensors and the other CPU tensors"));
+  }
   if (alike && ours.shares_hash == theirs.shares_hash) return;
   throw Error(cat("ranks disagree on collective #", ours.number, ": rank ", members_[rank_],
                   " called ", describe(ours), ", but rank ", members_[peer], " called ",

@@ -32,6 +32,7 @@ class Operation {
     Kind kind;
     DType dtype;
     Reduction reduction;
+    bool is_announcement;
     int64_t root;
     int64_t elements;
     uint64_t shares_hash;

@@ -12,7 +12,7 @@ _UNUSED_PRIORITY = 37
 
 
 def register_with_torch() -> None:
-    _C.set_plugin_chooser(plugin.choose)
+    _C.set_plugin_chooser(plugin.choose, plugin.expected_device_count)
     _C.set_decompositions(decompositions.exists, decompositions.run)
     torch._register_device_module("xla", device_module)
     register_optimizer_step_post_hook(steps.after_optimizer_step)
@@ -23,7 +23,7 @@ def register_with_torch() -> None:
 
 
 def _tag_storage(storage: Any) -> str | None:
-    return "xla:0" if storage.device.type == "xla" else None
+    return str(storage.device) if storage.device.type == "xla" else None
 
 
 def _restore_storage(storage: Any, location: str) -> torch.UntypedStorage | None:

@@ -1,10 +1,11 @@
 """`torch.xla`: what PyTorch expects of a device's module."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
-from torch_pjrt import _C, steps, streams
+from torch_pjrt import _C, plugin, ranks, steps, streams
 
 Device = torch.device | str | int | None
 
@@ -28,26 +29,51 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    """It loads the plugin only if nothing else can tell."""
+    if _C.is_running() or (ranks.place().is_alone and plugin.description().count_devices() is None):
+        return _C.device_count()
+    return plugin.expected_device_count()
 
 
 def current_device() -> int:
-    return 0
+    return _C.current_device()
+
+
+def index_of(device: Device) -> int:
+    """The current device's for None or "xla". It raises if there is no such device."""
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if index is None or index == -1:
+        return current_device()
+    if index != 0 and not 0 < index < (count := device_count()):
+        own = "one xla device, xla:0" if count == 1 else f"the devices xla:0 to xla:{count - 1}"
+        raise ValueError(f"this process has {own}, but got {device!r}")
+    return index
 
 
 def set_device(device: Device) -> None:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
-    if index not in (None, -1, 0):
-        raise ValueError(f"each process drives one xla device, xla:0, but got {device!r}")
+    """Makes it the device that "xla" means on this thread."""
+    index = index_of(device)
+    if ranks.are_threads() and index != current_device():
+        raise ValueError(f"rank {ranks.rank()} is a thread, and cannot leave for {device!r}")
+    _C.set_device(index)
 
 
-def device(device: Device) -> contextlib.AbstractContextManager[None]:
-    set_device(device)
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def device(device: Device) -> Iterator[None]:
+    before = current_device()
+    _C.set_device(index_of(device))
+    try:
+        yield
+    finally:
+        _C.set_device(before)
+
+
+_on = device
 
 
 def synchronize(device: Device = None) -> None:
-    set_device(device)
+    """Waits for all of this rank's devices."""
+    index_of(device)
     steps.sync(wait=True)
 
 
@@ -55,7 +81,10 @@ def manual_seed(seed: int) -> None:
     _C.default_generator().manual_seed(int(seed))
 
 
-manual_seed_all = manual_seed
+def manual_seed_all(seed: int) -> None:
+    """A rank that is a thread seeds only its own device."""
+    manual_seed(seed)
+    _C.seed_own_devices(initial_seed())
 
 
 def seed() -> None:
@@ -67,17 +96,17 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    set_device(device)
-    return _C.default_generator().get_state()
+    with _on(device):
+        return _C.default_generator().get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    set_device(device)
-    _C.default_generator().set_state(new_state.cpu())
+    with _on(device):
+        _C.default_generator().set_state(new_state.cpu())
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state()]
+    return [get_rng_state(index) for index in range(device_count())]
 
 
 def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
@@ -91,14 +120,14 @@ def is_bf16_supported() -> bool:
 
 def memory_allocated(device: Device = None) -> int:
     """The bytes of the computed tensors. What is only recorded takes none yet."""
-    set_device(device)
-    return _C.memory()[0]
+    with _on(device):
+        return _C.memory()[0]
 
 
 def max_memory_allocated(device: Device = None) -> int:
     """The most bytes in use at once, with each program's scratch."""
-    set_device(device)
-    return _C.memory()[1]
+    with _on(device):
+        return _C.memory()[1]
 
 
 memory_reserved = memory_allocated
@@ -106,15 +135,15 @@ max_memory_reserved = max_memory_allocated
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    set_device(device)
-    _C.wait(False)
-    _C.reset_peak_memory()
+    with _on(device):
+        _C.wait(False)
+        _C.reset_peak_memory()
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The bytes that are free, and the limit."""
-    set_device(device)
-    used, _, limit = _C.memory()
+    with _on(device):
+        used, _, limit = _C.memory()
     return limit - used, limit
 
 

@@ -31,7 +31,7 @@ def choose(plugin_path: str) -> DiskCache | None:
         _digest(_C.__file__),  # Programs call its kernels.
         _processor(),
         settings.xla_flags(),
-        settings.plugin_threads() or ranks.cores_per_rank(),  # Loops are split for this many.
+        settings.plugin_threads() or ranks.cores_per_process(),  # Loops are split for this many.
     ]
     capacity = min((settings.disk_cache_mebibytes() or _DEFAULT_MEBIBYTES) << 20, sys.maxsize)
     return DiskCache(usable_folder(path, read_only), read_only, capacity, repr(context))

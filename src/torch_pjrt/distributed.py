@@ -1,24 +1,24 @@
 """Registers the "xla" backend and its init methods, and makes groups for code that has none."""
 
 import functools
-import itertools
-import os
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
-from torch.distributed.constants import default_pg_timeout
 
-from torch_pjrt import _C, ranks, settings
+from torch_pjrt import _C, plugin, ranks, stores
+from torch_pjrt.stores import attempt, job_store
 
-#: Set by `launch` to a file that its ranks share.
-STORE_VARIABLE = "TORCH_PJRT_STORE"
+__all__ = ["attempt", "group_of", "job_store", "make_group", "register"]
 
-_inits = itertools.count()
+# By their members, and then by rank.
+_own_groups = ranks.per_launch(dict[tuple[int, ...], dict[int, dist.ProcessGroup]])
+_making_groups = threading.Lock()
 
 
 def register() -> None:
@@ -27,7 +27,7 @@ def register() -> None:
         "xla", _create_for_c10d, extended_api=True, devices=["xla", "cpu"]
     )
     for scheme in ("xla", "pjrt"):
-        dist.register_rendezvous_handler(scheme, _rendezvous)
+        dist.register_rendezvous_handler(scheme, stores.rendezvous)
 
 
 def _create(
@@ -40,7 +40,16 @@ def _create(
     ranks.note_neighbours(backend.local_size)
     if backend.sharing_failure:
         _warn_once(backend.sharing_failure)
+    if not _C.is_running() and len(members) == ranks.place().count > 1 and _joins_processes():
+        _C.device_count()  # It starts the plugin, which waits for all ranks, while all are here.
     return backend
+
+
+def _joins_processes() -> bool:
+    try:
+        return plugin.description().joins_processes
+    except RuntimeError:  # That is for the first xla tensor to raise, if one is ever made.
+        return False
 
 
 @functools.cache
@@ -58,46 +67,6 @@ def _create_for_c10d(group: c10d._DistributedBackendOptions, _options: object) -
     return _create(group.store, name, group.group_rank, members, group.timeout)
 
 
-def _connect_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
-    if (path := settings.text(STORE_VARIABLE)) is not None:
-        store = dist.FileStore(path)
-        store.set_timeout(timeout)
-        return store
-    if world_size == 1:
-        return dist.HashStore()
-    os.environ.setdefault("MASTER_ADDR", "localhost")
-    os.environ.setdefault("MASTER_PORT", "12355")
-    return next(dist.rendezvous("env://", rank, world_size, timeout=timeout))[0]  # type: ignore[no-any-return]
-
-
-def attempt() -> str:
-    """A prefix for keys, since the store outlives a restart."""
-    return f"attempt {settings.text('TORCHELASTIC_RESTART_COUNT') or 0}"
-
-
-def _rendezvous(
-    url: str, timeout: timedelta = default_pg_timeout, **_: object
-) -> Iterator[tuple[dist.Store, int, int]]:
-    given = dict(parse_qsl(urlparse(url).query))
-    rank = int(given.get("rank", ranks.rank()))
-    world_size = int(given.get("world_size", -1))
-    world_size = world_size if world_size > 0 else ranks.world_size()
-    # The store outlives both a destroyed group and a restart, and Gloo would trust its old keys.
-    prefix = f"{attempt()} init {next(_inits)}"
-    yield dist.PrefixStore(prefix, _connect_store(rank, world_size, timeout)), rank, world_size
-
-
-@functools.cache
-def job_store() -> dist.Store:
-    """A store that all ranks share, with or without a process group."""
-    if dist.is_initialized():
-        default = dist.distributed_c10d._get_default_store()
-        if settings.text(STORE_VARIABLE) is None:
-            return default
-        return _connect_store(ranks.rank(), ranks.world_size(), default.timeout)  # type: ignore[attr-defined]
-    return _connect_store(ranks.rank(), ranks.world_size(), default_pg_timeout)
-
-
 def make_group(
     store: dist.Store, name: str, rank: int, members: Sequence[int], timeout: timedelta
 ) -> dist.ProcessGroup:
@@ -111,11 +80,29 @@ def make_group(
     return group
 
 
-@functools.cache
 def _own_group(members: tuple[int, ...]) -> dist.ProcessGroup:
-    name, rank = f"ranks {list(members)}", members.index(ranks.rank())
-    timeout = job_store().timeout  # type: ignore[attr-defined]
-    return make_group(dist.PrefixStore(name, job_store()), name, rank, members, timeout)
+    name, store = f"ranks {list(members)}", job_store()
+
+    def make(rank: int) -> dist.ProcessGroup:
+        own_store, timeout = dist.PrefixStore(name, store), store.timeout  # type: ignore[attr-defined]
+        return make_group(own_store, name, members.index(rank), members, timeout)
+
+    def make_on_device(rank: int) -> dist.ProcessGroup:
+        _C.set_device(rank)
+        return make(rank)
+
+    groups = _own_groups()
+    if ranks.are_threads():
+        # One thread makes every member's. Waiting for the others could deadlock, as this one may
+        # be holding the lock under which Dynamo compiles.
+        with _making_groups:
+            if members not in groups:
+                with ThreadPoolExecutor(len(members)) as pool:
+                    made = pool.map(make_on_device, members)
+                    groups[members] = dict(zip(members, made, strict=True))
+    elif members not in groups:
+        groups[members] = {ranks.rank(): make(ranks.rank())}
+    return groups[members][ranks.rank()]
 
 
 def group_of(members: Sequence[int]) -> dist.ProcessGroup:

@@ -11,7 +11,7 @@ from multiprocessing.queues import SimpleQueue
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import _C, launcher, metrics, plugin, ranks, settings
+from torch_pjrt import _C, device_module, discovery, launcher, metrics, plugin, ranks, settings
 
 
 def examine() -> bool:
@@ -55,16 +55,20 @@ def _settings() -> Iterator[str]:
 
 def _plugins() -> Iterator[str]:
     """Only the chosen one is ever loaded."""
-    for path in plugin.installed_libraries():
-        yield f"found {path}"
-    yield f"chosen for PJRT_DEVICE={plugin.device_type()}: {plugin.choose().library_path}"
+    for name, path in dict.fromkeys(discovery.libraries()):
+        yield f"found {name}: {path}"
+    yield f"GPUs: {discovery.gpu_count()}; TPU chips: {discovery.tpu_chip_count()}"
+    yield f"chosen for PJRT_DEVICE={plugin.device_type()}: {plugin.description().library()}"
 
 
 def _devices() -> Iterator[str]:
-    device = _C.device_description()
-    yield f"xla:0 is a {device['kind']} device of platform {device['platform']}"
+    for index in range(_C.device_count()):
+        with device_module.device(index):
+            device = _C.device_description()
+        yield f"xla:{index} is a {device['kind']} device of platform {device['platform']}"
     yield f"PJRT API {device['api_version']}"
-    yield f"cores: {ranks.cores_per_rank()}; ranks to launch: {plugin.local_device_count()}"
+    yield f"compile options: {device['compile_options']}"
+    yield f"cores: {ranks.cores_per_process()}; ranks to launch: {plugin.local_device_count()}"
 
 
 def _computation() -> Iterator[str]:
@@ -81,13 +85,23 @@ def _computation() -> Iterator[str]:
 
 def _transport() -> Iterator[str]:
     _C.device_description()  # If the plugin cannot load, that is said more plainly here.
+    if plugin.device_type() != "CPU":
+        yield from _collectives_of_threads()
+        return
     reports: SimpleQueue[str] = multiprocessing.get_context("spawn").SimpleQueue()
     launcher.launch(_check_all_reduce, (reports,), processes=2)
     yield f"an all-reduce between ranks of this host is right, through {reports.get()}"
     yield f"Gloo, for other hosts, is {'available' if dist.is_gloo_available() else 'missing'}"
 
 
-def _check_all_reduce(local_rank: int, reports: "SimpleQueue[str]") -> None:
+def _collectives_of_threads() -> Iterator[str]:
+    """This process holds the devices by now, so others could not have them."""
+    count = _C.device_count()
+    launcher.launch(_check_all_reduce, (None,), count, start_method="thread")
+    yield f"an all-reduce between {count} devices is right, through the plugin's own collectives"
+
+
+def _check_all_reduce(local_rank: int, reports: "SimpleQueue[str] | None") -> None:
     with warnings.catch_warnings(action="ignore"):
         dist.init_process_group("xla", init_method="xla://", timeout=timedelta(seconds=60))
     total = torch.tensor([dist.get_rank() + 1]).to("xla")
@@ -96,7 +110,7 @@ def _check_all_reduce(local_rank: int, reports: "SimpleQueue[str]") -> None:
         raise RuntimeError(f"all_reduce: expected {expected}, got {total.item()}")
     backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("xla"))
     assert isinstance(backend, _C.Backend)
-    if local_rank == 0:
+    if local_rank == 0 and reports is not None:
         failure = backend.sharing_failure
         reports.put(f"Gloo, as memory cannot be shared: {failure}" if failure else "shared memory")
     dist.destroy_process_group()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_pjrt import _C, distributed, plugin, ranks, settings, steps
+from torch_pjrt import _C, plugin, ranks, settings, steps, stores, threads
 
 
 def launch(
@@ -22,8 +22,9 @@ def launch(
 ) -> None:
     """Calls `function(local_rank, *args)` in a process for each rank, and raises their errors.
 
-    `processes` defaults to CPU_NUM_DEVICES, or one. Under torchrun, which has made the processes
-    already, it calls the function in this one.
+    `processes` defaults to the number of this host's devices. With the start method "thread" they
+    are threads of this process instead. Under torchrun, which has made the processes already, it
+    calls the function in this one.
     """
     if dist.is_torchelastic_launched():
         function(ranks.local_rank(), *args)
@@ -32,6 +33,9 @@ def launch(
         processes = plugin.local_device_count()
     if processes < 1:
         raise ValueError(f"launch: expected at least one process, got {processes}")
+    if start_method == "thread":
+        threads.run(processes, lambda rank: function(rank, *args))
+        return
     if start_method == "fork" and _C.is_running():
         raise RuntimeError("launch: cannot fork once the xla device has been used; use 'spawn'")
     with tempfile.TemporaryDirectory(prefix="torch-pjrt-") as folder:
@@ -40,7 +44,7 @@ def launch(
             "LOCAL_WORLD_SIZE": str(processes),
             "MASTER_ADDR": settings.master_address() or "127.0.0.1",
             "MASTER_PORT": settings.master_port() or str(free_ports(1)[0]),
-            distributed.STORE_VARIABLE: str(Path(folder, "store")),
+            stores.FILE_VARIABLE: str(Path(folder, "store")),
         }
         torch.multiprocessing.start_processes(
             _run_rank, (job, function, args), nprocs=processes, start_method=start_method
@@ -60,11 +64,11 @@ def _run_rank(
 ) -> None:
     os.environ.update(job, RANK=str(rank), LOCAL_RANK=str(rank))
     if settings.torch_threads() is None:
-        torch.set_num_threads(ranks.cores_per_rank())
+        torch.set_num_threads(ranks.cores_per_process())
     try:
         function(rank, *args)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             steps.note_failure()
             raise
-    steps.finish_process()  # A forked process runs no exit handlers.
+    steps.finish_rank()  # A forked process runs no exit handlers.

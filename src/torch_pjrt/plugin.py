@@ -1,111 +1,123 @@
 """Chooses the PJRT plugin and its options, when the device is first used."""
 
 import contextlib
-import importlib.util
 import os
-import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_pjrt import debugging, disk_cache, ranks, settings
+import torch
+import torch.distributed as dist
 
-_COMPILE_OPTIONS: dict[str, settings.Option] = {
-    # XNNPACK caches weights by address, so it would miss every update in place.
-    "xla_cpu_use_xnnpack": False,
-    # Else minimum and maximum drop NaN.
-    "xla_cpu_enable_fast_min_max": False,
-    # Else a conversion to bfloat16 and back may be skipped.
-    "xla_allow_excess_precision": False,
-    "xla_cpu_prefer_vector_width": 512,
-}
+from torch_pjrt import debugging, descriptions, discovery, disk_cache, ranks, settings, stores
+from torch_pjrt.descriptions import Description
+
+__all__ = ["Description", "register"]
+
+_described = dict(descriptions.BUILT_IN)
 
 
-class Plugin(NamedTuple):
+class Setup(NamedTuple):
+    """As csrc/graph/setup.h describes it."""
+
     library_path: str
-    client_options: dict[str, settings.Option]
+    client_options: descriptions.ClientOptions
+    store: dist.Store | None
+    environment: dict[str, str]
+    advice: str
+    local_rank: int | None
+    missing_dtypes: tuple[torch.dtype, ...]
     compile_options: dict[str, settings.Option]
+    tentative_options: dict[str, settings.Option]
     cpu_kernels: bool
     longest_stage: int
-    environment: dict[str, str]
-    memory_limit: int
+    memory_limit: int | None
+    host_memory: int
     cached_programs: int
     disk_cache: disk_cache.DiskCache | None
     donates: bool
     debugging: debugging.Debugging
 
 
-class Library(NamedTuple):
-    path: str
-    client_options: dict[str, settings.Option]
+def register(name: str, description: Description) -> None:
+    """Makes `name`, in any letter case, a value of PJRT_DEVICE."""
+    _described[name.upper()] = description
 
 
-class Kind(NamedTuple):
-    """What a value of PJRT_DEVICE stands for."""
-
-    #: Called just before the library is loaded.
-    prepare: Callable[[], Library]
-    count_devices: Callable[[], int]
-
-
-def register(name: str, kind: Kind) -> None:
-    _kinds[name.upper()] = kind
-
-
-def is_known(name: str) -> bool:
-    return name in _kinds
+def is_registered(name: str) -> bool:
+    return name in _described
 
 
 def device_type() -> str | None:
     if (name := settings.device()) is not None:
-        return name.upper()
+        return "CUDA" if name.upper() == "GPU" else name.upper()
     if not settings.select_default_device():
         return None
-    return "LIBRARY" if settings.library_path() else "CPU"
+    if settings.library_path():
+        return "LIBRARY"
+    if discovery.tpu_chip_count() and (settings.tpu_library_path() or discovery.library("TPU")):
+        return "TPU"
+    return "CUDA" if discovery.gpu_count() and discovery.library("CUDA") else "CPU"
+
+
+def description() -> Description:
+    if (name := device_type()) is None:
+        raise RuntimeError("PJRT_SELECT_DEFAULT_DEVICE is off, so set PJRT_DEVICE, such as to CPU")
+    if name in _described:
+        return _described[name]
+    if discovery.library(name) is not None:
+        return descriptions.generic(name, "it has been uninstalled")
+    known = dict.fromkeys([*_described, *(found for found, _ in discovery.libraries())])
+    raise RuntimeError(
+        f"no PJRT plugin is known for PJRT_DEVICE={name}: expected {' or '.join(known)}; "
+        "LIBRARY takes the plugin's file from PJRT_LIBRARY_PATH"
+    )
 
 
 def local_device_count() -> int:
     """How many ranks this host has devices for. It does not start the runtime."""
-    return _chosen_kind().count_devices()
+    counted = description().count_devices()
+    return (settings.cpu_devices() if counted is None else counted) or 1
 
 
-def choose() -> Plugin:
+def expected_device_count() -> int:
+    """How many of them this process will have."""
+    return local_device_count() if ranks.place().is_alone else 1
+
+
+def choose() -> Setup:
     settings.check_all()
     _check_what_cannot_be_honoured()
-    library = _chosen_kind().prepare()
-    return Plugin(
-        library.path,
-        library.client_options,
-        _COMPILE_OPTIONS | settings.compile_options(),
-        settings.cpu_kernels(),
-        # On an accelerator a launch costs more, and XLA has more to gain from seeing all.
-        settings.stage_ops() or (96 if device_type() == "CPU" else 2048),
-        {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_rank())},
-        settings.memory_limit() or (_host_memory() if device_type() == "CPU" else sys.maxsize),
-        settings.cached_programs() or 1024,
-        disk_cache.choose(library.path),
-        settings.donation(),
-        debugging.choose(),
+    chosen, place = description(), ranks.place()
+    client_options = {**chosen.client_options(place), **settings.client_options()}
+    path = chosen.library()
+    defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_process())}
+    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    environment |= chosen.environment(place)
+    # Trying options takes a compilation, which is also what makes XLA read XLA_FLAGS.
+    is_sure = (
+        device_type() == "CPU" and not settings.library_path() and "XLA_FLAGS" not in environment
     )
-
-
-def installed_libraries() -> list[Path]:
-    """The files of the installed plugin packages, none of which is imported or loaded."""
-    packages = filter(None, map(importlib.util.find_spec, ("xla_plugins", "jax_plugins")))
-    folders = (folder for each in packages for folder in each.submodule_search_locations or [])
-    return [library for folder in folders for library in sorted(Path(folder).glob("*/*.so"))]
-
-
-def _chosen_kind() -> Kind:
-    if (name := device_type()) is None:
-        raise RuntimeError("PJRT_SELECT_DEFAULT_DEVICE is off, so set PJRT_DEVICE, such as to CPU")
-    if name not in _kinds:
-        raise RuntimeError(
-            f"no PJRT plugin is known for PJRT_DEVICE={name}: expected {' or '.join(_kinds)}; "
-            "LIBRARY takes the plugin's file from PJRT_LIBRARY_PATH"
-        )
-    return _kinds[name]
+    return Setup(
+        library_path=path,
+        client_options=client_options,
+        store=stores.for_plugin() if chosen.joins_processes and place.count > 1 else None,
+        environment=environment,
+        advice=chosen.advice(),
+        local_rank=None if place.is_alone else place.local_index,
+        missing_dtypes=chosen.missing_dtypes,
+        compile_options={**(chosen.compile_options if is_sure else {})}
+        | settings.compile_options(),
+        tentative_options={} if is_sure else dict(chosen.compile_options),
+        cpu_kernels=settings.cpu_kernels(),
+        longest_stage=settings.stage_ops() or chosen.stage_ops,
+        memory_limit=settings.memory_limit(),
+        host_memory=_host_memory(),
+        cached_programs=settings.cached_programs() or 1024,
+        disk_cache=disk_cache.choose(path),
+        donates=settings.donation(),
+        debugging=debugging.choose(),
+    )
 
 
 def _check_what_cannot_be_honoured() -> None:
@@ -125,26 +137,3 @@ def _host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
     return min(limits)
-
-
-def _cpu_library() -> Library:
-    installed = (str(path) for path in installed_libraries() if path.name == "xla_cpu_pjrt.so")
-    if (path := settings.library_path() or next(installed, None)) is None:
-        raise RuntimeError("the PJRT plugin for the CPU is missing: run `pip install xla-cpu-pjrt`")
-    return Library(path, {"cpu_device_count": 1})
-
-
-def _named_library() -> Library:
-    if (path := settings.library_path()) is None:
-        raise RuntimeError("PJRT_DEVICE=LIBRARY needs the plugin's file in PJRT_LIBRARY_PATH")
-    return Library(path, {})
-
-
-def _requested_ranks() -> int:
-    return settings.cpu_devices() or 1
-
-
-_kinds = {
-    "CPU": Kind(_cpu_library, _requested_ranks),
-    "LIBRARY": Kind(_named_library, _requested_ranks),
-}

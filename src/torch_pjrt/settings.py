@@ -76,6 +76,8 @@ def check_all() -> None:
 device = _variable("PJRT_DEVICE", text)
 select_default_device = _variable("PJRT_SELECT_DEFAULT_DEVICE", flag, default=True)
 library_path = _variable("PJRT_LIBRARY_PATH", text)
+tpu_library_path = _variable("TPU_LIBRARY_PATH", text)
+client_options = _variable("TORCH_PJRT_CLIENT_OPTIONS", options)
 plugin_threads = _variable("PJRT_NPROC", integer, least=1)
 xla_flags = _variable("XLA_FLAGS", text)
 cpu_kernels = _variable("TORCH_PJRT_CPU_KERNELS", flag, default=True)

@@ -9,12 +9,19 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torch_pjrt import _C, settings
+from torch_pjrt import _C, ranks, settings
 
-_syncs = 0
 _syncs_at_last_step: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
-_open_regions = 0
-_failed = False
+
+
+@dataclasses.dataclass
+class _Progress:
+    syncs: int = 0
+    open_regions: int = 0
+    has_failed: bool = False
+
+
+_progress = ranks.per_rank(_Progress)
 
 
 def sync(wait: bool = False) -> None:
@@ -24,8 +31,7 @@ def sync(wait: bool = False) -> None:
 
 def end_step(cause: str, wait: bool = False) -> None:
     """A sync, with what explain() should say of it."""
-    global _syncs
-    _syncs += 1
+    _progress().syncs += 1
     _C.increment("MarkStep")
     _C.sync(wait or settings.sync_waits(), cause)
 
@@ -44,27 +50,26 @@ class Region:
 @contextlib.contextmanager
 def region(must_stay_whole: bool) -> Iterator[Region]:
     """Inside, ops are recorded even in eager mode, and optimizers do not end the program."""
-    global _open_regions
     recorded, was_eager = Region(), _C.is_eager()
     _C.set_eager(False)
     _C.begin_region(must_stay_whole)
-    _open_regions += 1
+    _progress().open_regions += 1
     try:
         yield recorded
     finally:
-        _open_regions -= 1
+        _progress().open_regions -= 1
         recorded.fingerprint = _C.end_region()
         _C.set_eager(was_eager)
 
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Ends the program, unless the training loop does that itself."""
-    if torch.compiler.is_compiling() or _open_regions or not _C.is_running():
+    if torch.compiler.is_compiling() or _progress().open_regions or not _C.is_running():
         return
     if _is_inside_another_step(sys._getframe(1)):
         return
-    loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _syncs
-    _syncs_at_last_step[optimizer] = _syncs
+    loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _progress().syncs
+    _syncs_at_last_step[optimizer] = _progress().syncs
     if not loop_syncs and any(p.is_xla for g in optimizer.param_groups for p in g["params"]):
         _C.sync(settings.sync_waits(), "the optimizer stepped")
 
@@ -78,14 +83,14 @@ def _is_inside_another_step(step: FrameType) -> bool:
 
 
 def note_failure() -> None:
-    """The process is about to end with an exception that the interpreter will not see."""
-    global _failed
-    _failed = True
+    """This rank is about to end with an exception that the interpreter will not see."""
+    _progress().has_failed = True
 
 
-def finish_process() -> None:
+def finish_rank() -> None:
     """Gives the peers their collectives, and lets the plugin finish before it is torn down."""
-    failed = _failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    failed = _progress().has_failed or (has_crashed and not ranks.are_threads())
     try:
         _C.close_all_groups(failed)
     finally:
@@ -95,7 +100,7 @@ def finish_process() -> None:
 def at_exit() -> None:
     """A failure that no read or sync has raised must not pass for success."""
     try:
-        finish_process()
+        finish_rank()
     except (RuntimeError, IndexError) as error:
         print(f"torch-pjrt: work that was never waited for failed: {error}", file=sys.stderr)
         _C.fail_at_exit()

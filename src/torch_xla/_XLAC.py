@@ -68,8 +68,8 @@ def _xla_warm_up_cache(tensors: Tensors, devices: Sequence[str]) -> None:
 
 def _clear_pending_irs(device: device_module.Device) -> None:
     """Reading a tensor that the discarded ops would have written is an error."""
-    device_module.set_device(device or None)
-    _C.discard_pending()
+    with device_module.device(device or None):
+        _C.discard_pending()
 
 
 def _get_xla_sharding_spec(t: torch.Tensor) -> str:

@@ -1,48 +1,55 @@
 """Functions that wait for the next sync, so that reading a tensor does not split a step."""
 
 import atexit
+import dataclasses
 import functools
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from torch_pjrt import _C
+from torch_pjrt import _C, ranks
 
 _MOST_IN_BACKGROUND = 100
 
-_queued: deque[tuple[Callable[[], object], bool]] = deque()
-_in_background: deque[Future[object]] = deque()
+
+@dataclasses.dataclass
+class _Closures:
+    queued: deque[tuple[Callable[[], object], bool]] = dataclasses.field(default_factory=deque)
+    in_background: deque[Future[object]] = dataclasses.field(default_factory=deque)
+    worker: ThreadPoolExecutor | None = None
 
 
-@functools.cache
-def _background() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "xla step closures")
+_own = ranks.per_rank(_Closures)
 
 
 def add(closure: Callable[..., object], args: Sequence[object], run_async: bool) -> None:
-    _queued.append((functools.partial(closure, *args), run_async))
+    _own().queued.append((functools.partial(closure, *args), run_async))
 
 
 def run_queued() -> None:
     """Also raises the errors of the closures that have finished in the background."""
-    while _in_background and (
-        _in_background[0].done() or len(_in_background) >= _MOST_IN_BACKGROUND
+    own = _own()
+    while own.in_background and (
+        own.in_background[0].done() or len(own.in_background) >= _MOST_IN_BACKGROUND
     ):
-        _in_background.popleft().result()
+        own.in_background.popleft().result()
     # Those that a closure adds belong to the next step.
-    due = [_queued.popleft() for _ in range(len(_queued))]
+    due = [own.queued.popleft() for _ in range(len(own.queued))]
     for closure, run_async in due:
-        if run_async:
-            _in_background.append(_background().submit(closure))
-        else:
+        if not run_async:
             closure()
+            continue
+        own.worker = own.worker or ThreadPoolExecutor(
+            1, "xla step closures", _C.set_device, (_C.current_device(),)
+        )
+        own.in_background.append(own.worker.submit(closure))
 
 
 def finish() -> None:
     """Waits for those that are running in the background, and raises their errors."""
-    while _in_background:
-        _in_background.popleft().result()
+    while _own().in_background:
+        _own().in_background.popleft().result()
 
 
 @atexit.register
@@ -56,8 +63,8 @@ def _finish_at_exit() -> None:
 
 
 def _forget_the_parents() -> None:
-    _background.cache_clear()
-    _in_background.clear()
+    _own().worker = None
+    _own().in_background.clear()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents)

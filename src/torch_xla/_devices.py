@@ -1,4 +1,4 @@
-"""This process's one device, under its several names."""
+"""This process's devices, under their several names."""
 
 import torch
 
@@ -7,17 +7,19 @@ from torch_xla import runtime
 
 
 def device(index: int | None = None) -> torch.device:
+    """The current device, which `index` changes."""
     device_module.set_device(index)
-    return torch.device("xla", 0)
+    return torch.device("xla", device_module.current_device())
 
 
 def devices() -> list[torch.device]:
-    return [device()]
+    return [torch.device("xla", index) for index in range(device_count())]
 
 
 def real_devices() -> list[str]:
-    """The hardware's kind and its place in the job, such as "CPU:0"."""
-    return [f"{runtime.device_type()}:{runtime.global_ordinal()}"]
+    """The hardware's kind and each device's place in the job, such as "CPU:0"."""
+    first = runtime.process_index() * device_count()
+    return [f"{runtime.device_type()}:{first + index}" for index in range(device_count())]
 
 
 def device_count() -> int:
@@ -25,5 +27,5 @@ def device_count() -> int:
 
 
 def manual_seed(seed: int, device: device_module.Device = None) -> None:
-    device_module.set_device(device or None)
-    device_module.manual_seed(seed)
+    with device_module.device(None if device == "" else device):
+        device_module.manual_seed(seed)

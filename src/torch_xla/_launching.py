@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import torch_pjrt
-from torch_pjrt import _C
+from torch_pjrt import _C, device_module, threads
 from torch_xla import _closures, runtime
 
 _FIRST_ERROR = "error"
@@ -25,7 +25,7 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    """Calls `fn(index, *args)` on each rank: CPU_NUM_DEVICES of them, or those of torchrun."""
+    """Calls `fn(index, *args)` on each rank: one for each device, or those of torchrun."""
     if dist.is_torchelastic_launched():
         _to_the_end(fn, runtime.local_ordinal(), *args)
     else:
@@ -40,7 +40,10 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Calls `fn(ordinal, *args)` in a process for each device, or in this one if `nprocs` is 1."""
+    """Calls `fn(ordinal, *args)` for each device, or just here if `nprocs` is 1.
+
+    Each rank is a process, or a thread of this one if `start_method` is "thread".
+    """
     if nprocs not in (None, 1):
         raise ValueError(
             f"spawn: expected nprocs of None or 1, got {nprocs}; CPU_NUM_DEVICES sets the ranks"
@@ -60,6 +63,9 @@ def run_on_ranks(call: Callable[[], Any], start_method: str) -> dict[int, Any]:
     """Each rank's result, by its ordinal."""
     if dist.is_torchelastic_launched():
         return {runtime.global_ordinal(): _to_the_end(call)}
+    if start_method == "thread":
+        count = device_module.device_count()
+        return dict(enumerate(threads.run(count, lambda _: _to_the_end(call))))
     if _C.is_running():
         raise RuntimeError(
             "the runtime is already initialized: start the ranks before making any xla tensor"

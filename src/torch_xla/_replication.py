@@ -2,8 +2,13 @@
 
 from torch_pjrt import ranks
 
-is_on = True
+_opted_out: set[int] = set()
+
+
+def turn(on: bool) -> None:
+    (_opted_out.discard if on else _opted_out.add)(ranks.rank())
 
 
 def replicas() -> range:
-    return range(ranks.world_size()) if is_on else range(ranks.rank(), ranks.rank() + 1)
+    rank = ranks.rank()
+    return range(rank, rank + 1) if rank in _opted_out else range(ranks.world_size())

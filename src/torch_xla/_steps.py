@@ -2,18 +2,19 @@
 
 import contextlib
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch_pjrt import debugging, settings, steps
+from torch_pjrt import debugging, ranks, settings, steps
 from torch_xla import _closures
 from torch_xla.debug import metrics
 
 # A `with` statement makes a new object each time round, so its graphs are kept by its line.
 _graphs_by_line: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
-_step_was_traced = False
+_traced = ranks.per_rank(threading.Event)
 
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
@@ -29,17 +30,15 @@ def end_step(cause: str, wait: bool = False) -> None:
 
 
 def end_traced_step() -> None:
-    global _step_was_traced
     end_step("a StepTrace ended")
-    _step_was_traced = True
+    _traced().set()
 
 
 def end_batch() -> None:
     """A loader's sync, unless a StepTrace has just made one."""
-    global _step_was_traced
-    if not _step_was_traced:
+    if not _traced().is_set():
         end_step("the loader went on to the next batch")
-    _step_was_traced = False
+    _traced().clear()
 
 
 def _append_metrics(path: str) -> None:

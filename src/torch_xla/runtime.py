@@ -1,4 +1,4 @@
-"""Ranks and devices. Each process has one device, so they are counted alike."""
+"""Ranks, processes and devices."""
 
 import os
 from typing import Any, NoReturn
@@ -42,39 +42,55 @@ def local_ordinal() -> int:
     return ranks.local_rank()
 
 
+def process_index() -> int:
+    return ranks.place().index
+
+
 def process_count() -> int:
-    return ranks.world_size()
+    return ranks.place().count
 
 
 def local_process_count() -> int:
-    return ranks.local_world_size()
+    return ranks.place().local_count
 
 
 def addressable_device_count() -> int:
-    return 1
+    return device_module.device_count()
+
+
+def local_device_count() -> int:
+    return local_process_count() * addressable_device_count()
+
+
+def global_device_count() -> int:
+    return process_count() * addressable_device_count()
 
 
 def host_index() -> int:
     return plugins._registered.get(plugin.device_type() or "", plugins.DevicePlugin()).host_index()
 
 
-process_index = global_ordinal
-global_device_count = global_runtime_device_count = process_count
-local_device_count = local_process_count
+global_runtime_device_count = global_device_count
 addressable_runtime_device_count = addressable_device_count
 
 
 def runtime_device_attributes(device: str) -> dict[str, Any]:
-    """`device` is "xla:0", or its real name."""
-    if str(device) != f"{device_type()}:{global_ordinal()}":
-        device_module.set_device(device)
-    return dict(_C.device_description()["attributes"])
+    """`device` is a name such as "xla:0", or its real name, such as "CPU:0"."""
+    kind, _, number = str(device).partition(":")
+    own: device_module.Device = device
+    if kind == device_type() and number.isdecimal():
+        own = int(number) - process_index() * addressable_device_count()
+        if not 0 <= own < addressable_device_count():
+            raise ValueError(f"expected a device of this process, got {device}")
+    with device_module.device(own):
+        return dict(_C.device_description()["attributes"])
 
 
 def global_runtime_device_attributes() -> list[dict[str, Any]]:
-    """Every rank's device is taken to be like this one's."""
-    attributes = runtime_device_attributes("xla:0")
-    return [attributes | {"name": f"{device_type()}:{rank}"} for rank in range(process_count())]
+    """Other processes' devices are taken to be like this one's."""
+    own = [runtime_device_attributes(f"xla:{index}") for index in range(addressable_device_count())]
+    everyones = enumerate(own * process_count())
+    return [attributes | {"name": f"{device_type()}:{number}"} for number, attributes in everyones]
 
 
 def use_spmd(auto: bool = False) -> NoReturn:
@@ -109,6 +125,5 @@ def is_bf16_supported() -> bool:
 
 def get_master_ip() -> NoReturn:
     raise RuntimeError(
-        f"get_master_ip: only TPU and NEURON hosts can be discovered, not {device_type()}; "
-        "read MASTER_ADDR instead"
+        "get_master_ip: no metadata server is asked for the hosts; read MASTER_ADDR instead"
     )

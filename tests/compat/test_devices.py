@@ -12,7 +12,7 @@ from support.fresh import in_fresh_process
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch_pjrt import _C, plugin
+from torch_pjrt import _C, discovery
 from torch_xla._internal import pjrt as internal_pjrt
 from torch_xla._internal import tpu
 from torch_xla.core import xla_env_vars
@@ -135,7 +135,7 @@ class Abacus(plugins.DevicePlugin):
     configured = None
 
     def library_path(self):
-        return str(next(p for p in plugin.installed_libraries() if p.name == "xla_cpu_pjrt.so"))
+        return discovery.library("CPU")
 
     def client_create_options(self):
         return {"cpu_device_count": 1}
@@ -159,13 +159,6 @@ def count_beads():
 
 @in_fresh_process(PJRT_DEVICE="abacus")
 def test_a_registered_plugin_is_configured_and_loaded():
-    class Coordinated(Abacus):
-        def requires_xla_coordinator(self):
-            return True
-
-    plugins.register_plugin("Abacus", Coordinated())
-    with pytest.raises(NotImplementedError, match="coordinator"):
-        internal_pjrt.run_multiprocess(count_beads, start_method="fork")
     plugins.register_plugin("Abacus", Abacus())
     results = internal_pjrt.run_multiprocess(count_beads, start_method="fork")
     assert results == {0: (3, (0, 2), 7), 1: (3, (1, 2), 7)}

@@ -43,7 +43,7 @@ def test_every_name_is_used_by_a_test_of_its_behaviour():
     files = ["compat/test_*.py", "debugging/*.py", "test_torch_xla.py", "test_disk_cache.py"]
     for path in [
         p
-        for name in [*files, "*/test_xm.py", "*/test_adapters.py"]
+        for name in [*files, "*/test_xm.py", "*/test_adapters.py", "plugins/test_*.py"]
         for p in (ROOT / "tests").glob(name)
     ]:
         for node in ast.walk(ast.parse(path.read_text())):

@@ -39,7 +39,7 @@ def test_all_reduce_with_every_op_and_dtype(mode):
         for d in floats
         for op, f in (folds | orders | {ReduceOp.AVG: torch.mean}).items()
     ]
-    values = torch.randint(-9, 9, (WORLD, 50))
+    values = torch.randint(-9, 9, (WORLD, 50), generator=torch.Generator().manual_seed(0))
     tensors = [values[dist.get_rank()].to(dtype).to("xla") for dtype, _, _ in cases]
     ops = [op for _, op, _ in cases]
 

@@ -1,6 +1,7 @@
 """DistributedDataParallel on the device follows the same program on the CPU with Gloo."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_pjrt
+
+# Ranks that are threads share the CPU's generator.
+_SEEDING = threading.Lock()
 
 
 class Model(nn.Module):
@@ -45,9 +49,11 @@ OPTIONS = {
 
 def train(device, feature):
     rank = dist.get_rank()
-    torch.manual_seed(rank)  # DDP must spread rank 0's weights.
     width = 520 if feature == "compiled" else 8  # Two buckets, so that Dynamo splits the graph.
-    model = DistributedDataParallel(Model(width).to(device), **OPTIONS[feature])
+    with _SEEDING:
+        torch.manual_seed(rank)  # DDP must spread rank 0's weights.
+        module, batches = Model(width), iter([torch.randn(5, 6) for _ in range(10)])
+    model = DistributedDataParallel(module.to(device), **OPTIONS[feature])
     if feature == "hook":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     forward = (
@@ -61,9 +67,9 @@ def train(device, feature):
             optimizer.zero_grad()
             if feature == "no_sync":
                 with model.no_sync():
-                    model(torch.randn(5, 6).to(device)).backward()
+                    model(next(batches).to(device)).backward()
             heads = {"unused": [step * rank % 2], "static_graph": [0]}.get(feature, [0, 1])
-            forward(torch.randn(5, 6).to(device), heads).backward()
+            forward(next(batches).to(device), heads).backward()
             optimizer.step()
     return {name: value.cpu().numpy() for name, value in model.state_dict().items()}
 

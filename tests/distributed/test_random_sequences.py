@@ -48,9 +48,11 @@ def run_sequence(device, seed, timing_seed, whole_numbers=True):
     shared, own = random.Random(seed), random.Random(timing_seed * 10 + rank)
     memberships = [[0, 1, 2], [0, 2], [1, 2], [0, 1, 2]]
     groups = [(members, dist.new_group(members)) for members in memberships]
-    torch.manual_seed(seed * 10 + rank)
+    source = {"generator": torch.Generator().manual_seed(seed * 10 + rank)}
     tables = [
-        (torch.randint(9, (6, 6)) if whole_numbers else torch.randn(6, 6)).to(device)
+        (torch.randint(9, (6, 6), **source) if whole_numbers else torch.randn(6, 6, **source)).to(
+            device
+        )
         for _ in range(3)
     ]
     for _ in range(50):
@@ -67,7 +69,7 @@ def run_sequence(device, seed, timing_seed, whole_numbers=True):
             own.choice(tables).sum().item()
         elif chance < 0.2:
             torch_pjrt.sync(wait=chance < 0.15)
-    total = torch.randn(30_000).to(device)
+    total = torch.randn(30_000, **source).to(device)
     dist.all_reduce(total)
     return [bits(table).tolist() for table in tables], bits(total).tolist()
 

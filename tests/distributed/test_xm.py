@@ -110,7 +110,8 @@ def test_gradients_of_the_functions():
     x = mine().requires_grad_()
     xf.all_gather(x).square().sum().backward()
     same(x.grad, 2 * of(rank))
-    w, xs = torch.randn(3, 4), torch.randn(2, 4, 6)
+    source = torch.Generator().manual_seed(0)
+    w, xs = torch.randn(3, 4, generator=source), torch.randn(2, 4, 6, generator=source)
     same(
         xf.distributed_mm(w.chunk(2, 1)[rank].to("xla"), xs[rank].to("xla"), split=2), w @ xs[rank]
     )

@@ -10,12 +10,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_pjrt
-from torch_pjrt import metrics
+from torch_pjrt import metrics, settings
 from torch_xla._XLAC import _unsafe_buffer_pointer as address
 
 __all__ = ["address"]
 
 ROOT = Path(__file__).parents[2]
+FULL = settings.flag("TORCH_PJRT_TEST_FULL")
 
 
 def settle():

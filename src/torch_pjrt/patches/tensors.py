@@ -20,7 +20,7 @@ def _let_manual_seed_reach_the_device() -> None:
     seed_others = torch.random._seed_custom_device
 
     def seed_custom_device(seed: int) -> None:
-        device_module.manual_seed(seed)
+        device_module.manual_seed_all(seed)
         seed_others(seed)
 
     torch.random._seed_custom_device = seed_custom_device

@@ -1,19 +1,22 @@
-"""What libraries ask to learn whether there is a TPU. None is supported, and no server is asked."""
+"""What libraries ask to learn whether there is a TPU. No metadata server is asked."""
 
 from typing import NoReturn
 
+from torch_pjrt import discovery
+
 
 def num_available_chips() -> int:
-    return 0
+    return discovery.tpu_chip_count()
 
 
 def num_available_devices() -> int:
-    return 0
+    return num_available_chips()
 
 
 def get_tpu_env() -> NoReturn:
-    """Libraries take an OSError to mean that this is no TPU host."""
-    raise OSError("there is no TPU: this device runs on the CPU, or on a plugin of your own")
+    """Libraries take an OSError to mean that the host's description cannot be had."""
+    found = "the TPU's metadata is not read" if num_available_chips() else "there is no TPU"
+    raise OSError(f"get_tpu_env: {found}")
 
 
 def version() -> NoReturn:

@@ -11,8 +11,8 @@ from torch_pjrt import distributed, ranks
 
 __all__ = ["recv", "send"]
 
-_receivers: dict[int, int] = {}
-_senders: dict[int, int] = {}
+_receivers = ranks.per_rank(dict[int, int])
+_senders = ranks.per_rank(dict[int, int])
 
 
 def _key(channel_id: int) -> str:
@@ -21,21 +21,21 @@ def _key(channel_id: int) -> str:
 
 def send(value: torch.Tensor, channel_id: int) -> torch.Tensor:
     group, store = distributed.group_of(range(ranks.world_size())), distributed.job_store()
-    if channel_id not in _receivers and store.check([_key(channel_id)]):
-        _receivers[channel_id] = int(store.get(_key(channel_id)))
+    if channel_id not in _receivers() and store.check([_key(channel_id)]):
+        _receivers()[channel_id] = int(store.get(_key(channel_id)))
     others = [rank for rank in range(group.size()) if rank != group.rank()]
-    for rank in [_receivers[channel_id]] if channel_id in _receivers else others:
+    for rank in [_receivers()[channel_id]] if channel_id in _receivers() else others:
         group.send([value.detach()], rank, channel_id).wait()
     return value
 
 
 def recv(output: torch.Tensor, channel_id: int) -> torch.Tensor:
     group = distributed.group_of(range(ranks.world_size()))
-    if channel_id in _senders:
-        group.recv([output.detach()], _senders[channel_id], channel_id).wait()
+    if channel_id in _senders():
+        group.recv([output.detach()], _senders()[channel_id], channel_id).wait()
     else:
         distributed.job_store().set(_key(channel_id), str(group.rank()))
         work = group.recv_anysource([output.detach()], channel_id)
         work.wait()
-        _senders[channel_id] = work._source_rank()
+        _senders()[channel_id] = work._source_rank()
     return output

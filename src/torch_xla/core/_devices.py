@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from torch_pjrt import _C, device_module, ranks
+from torch_pjrt import _C, device_module
 from torch_xla import _devices, _replication, runtime
 
 __all__ = [
@@ -54,9 +54,10 @@ def get_xla_supported_devices(
 
 
 def _real_device(device: Device) -> str:
-    if str(device) not in ("xla:0", *_devices.real_devices()):
-        raise RuntimeError(f"expected this process's device, xla:0, got {device}")
-    return _devices.real_devices()[0]
+    real = dict(zip(map(str, _devices.devices()), _devices.real_devices(), strict=True))
+    if (name := real.get(str(device), str(device))) not in real.values():
+        raise RuntimeError(f"expected a device of this process, {' or '.join(real)}, got {device}")
+    return name
 
 
 def xla_real_devices(devices: Sequence[Device] | None = None) -> list[str]:
@@ -68,21 +69,21 @@ def xla_device_hw(device: Device) -> str:
 
 
 def xla_device_kind(device: Device = None) -> str:
-    device_module.set_device(device or None)
-    return str(_C.device_description()["kind"])
+    with device_module.device(device or None):
+        return str(_C.device_description()["kind"])
 
 
 def xla_replication_devices(local_devices: Sequence[Device] | None = None) -> list[str]:
     """The real names of all the job's devices."""
-    if len(xla_real_devices(local_devices)) != 1:
-        raise RuntimeError(f"expected this process's one device, got {local_devices}")
-    return [f"{runtime.device_type()}:{rank}" for rank in range(ranks.world_size())]
+    if xla_real_devices(local_devices) != _devices.real_devices():
+        raise RuntimeError(f"expected all of this process's devices, got {local_devices}")
+    return [f"{runtime.device_type()}:{n}" for n in range(runtime.global_device_count())]
 
 
 def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
     """With no `devices`, this rank's collectives span itself alone from now on."""
-    device_module.set_device(device)
-    _replication.is_on = bool(devices and xla_replication_devices(devices))
+    device_module.index_of(device)
+    _replication.turn(on=bool(devices and xla_replication_devices(devices)))
 
 
 class _MemoryInfo(dict[str, int]):
@@ -93,12 +94,12 @@ class _MemoryInfo(dict[str, int]):
 
 
 def get_memory_info(device: Device = None) -> dict[str, int]:
-    device_module.set_device(device or None)
-    return _MemoryInfo(
-        bytes_used=device_module.memory_allocated(),
-        bytes_limit=device_module.mem_get_info()[1],
-        peak_bytes_used=device_module.max_memory_allocated(),
-    )
+    with device_module.device(device or None):
+        return _MemoryInfo(
+            bytes_used=device_module.memory_allocated(),
+            bytes_limit=device_module.mem_get_info()[1],
+            peak_bytes_used=device_module.max_memory_allocated(),
+        )
 
 
 def set_rng_state(seed: int, device: Device = None) -> None:
@@ -107,8 +108,8 @@ def set_rng_state(seed: int, device: Device = None) -> None:
 
 def get_rng_state(device: Device = None) -> int:
     """A seed, within int64, that continues the generator's stream from here."""
-    device_module.set_device(device or None)
-    return _C.continuing_seed()
+    with device_module.device(device or None):
+        return _C.continuing_seed()
 
 
 @contextlib.contextmanager
@@ -118,4 +119,4 @@ def fork_rng(device: Device = None, enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         if enabled:
-            device_module.set_rng_state(state)
+            device_module.set_rng_state(state, device or None)

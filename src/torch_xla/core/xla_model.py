@@ -44,7 +44,7 @@ def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
-    """The pending ops that the tensors need, or all of them, without the tuned CPU kernels."""
+    """The pending ops that the tensors need, or all of them, as StableHLO and nothing else."""
     return _C.pending_graph(tensors, "stablehlo")
 
 
@@ -82,7 +82,7 @@ def send_cpu_data_to_device(
     """A copy with its tensors on the device. A bare tensor comes back in a list."""
     if input_sharding is not None:
         raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
-    device_module.set_device(device)
+    device_module.index_of(device)
     return _nested.to_device([datas] if torch.is_tensor(datas) else datas, device)
 
 

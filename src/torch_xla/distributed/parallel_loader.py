@@ -30,8 +30,9 @@ class ParallelLoader:
         input_sharding: object = None,
     ) -> None:
         if len(devices) != 1:
-            raise ValueError(f"each process drives one device, but got {list(devices)}")
-        device_module.set_device(devices[0])
+            raise ValueError(f"a loader serves one device, but got {list(devices)}")
+        # Named in full, since the loader's thread has a current device of its own.
+        device = torch.device(torch.device(devices[0]).type, device_module.index_of(devices[0]))
         if input_sharding is not None:
             raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
         if min(batches_per_execution, device_prefetch_size) < 1:
@@ -39,7 +40,7 @@ class ParallelLoader:
                 "batches_per_execution and device_prefetch_size must be at least 1, "
                 f"got {batches_per_execution} and {device_prefetch_size}"
             )
-        self._cpu_loader, self._device = cpu_loader, torch.device(devices[0])
+        self._cpu_loader, self._device = cpu_loader, device
         self._batches_per_execution = batches_per_execution
         upload = functools.partial(_nested.to_device, device=self._device)
         batches = (upload(batch) for batch in cpu_loader)
@@ -49,8 +50,7 @@ class ParallelLoader:
         weakref.finalize(self, self._batches.close)  # For a loop that breaks off.
 
     def per_device_loader(self, device: torch.device | str) -> "PerDeviceLoader":
-        device_module.set_device(device)
-        if torch.device(device).type != self._device.type:
+        if torch.device(torch.device(device).type, device_module.index_of(device)) != self._device:
             raise ValueError(f"expected the loader's device, {self._device}, got {device}")
         return PerDeviceLoader(self)
 

@@ -2,14 +2,14 @@
 
 from importlib import metadata
 
-from torch_pjrt import plugin, ranks, settings
+from torch_pjrt import descriptions, plugin, ranks
 
 
 class DevicePlugin:
     def library_path(self) -> str:
         raise NotImplementedError(f"{type(self).__name__} must define library_path")
 
-    def client_create_options(self) -> dict[str, settings.Option]:
+    def client_create_options(self) -> descriptions.ClientOptions:
         return {}
 
     def physical_chip_count(self) -> int:
@@ -20,12 +20,13 @@ class DevicePlugin:
         return ranks.rank() // ranks.local_world_size()
 
     def configure_single_process(self) -> None:
-        """Called before the library is loaded, by a process that is alone on its host."""
+        """Called before the library is loaded, by a process that is alone."""
 
     def configure_multiprocess(self, local_rank: int, local_world_size: int) -> None:
         """Called before the library is loaded, by each rank of several."""
 
     def requires_xla_coordinator(self) -> bool:
+        """Whether the plugin needs a key-value store. That of torch.distributed serves."""
         return False
 
 
@@ -34,16 +35,20 @@ _registered: dict[str, DevicePlugin] = {}
 
 
 def register_plugin(name: str, device_plugin: DevicePlugin) -> None:
-    def prepare() -> plugin.Library:
-        if device_plugin.requires_xla_coordinator() and ranks.world_size() > 1:
-            raise NotImplementedError(f"plugin {name} needs XLA's coordinator, which is not built")
-        if ranks.local_world_size() > 1:
-            device_plugin.configure_multiprocess(ranks.local_rank(), ranks.local_world_size())
-        else:
+    def configure(place: ranks.Place) -> descriptions.ClientOptions:
+        if place.is_alone:
             device_plugin.configure_single_process()
-        return plugin.Library(device_plugin.library_path(), device_plugin.client_create_options())
+        else:
+            device_plugin.configure_multiprocess(place.local_index, place.local_count)
+        return device_plugin.client_create_options()
 
-    plugin.register(name, plugin.Kind(prepare, device_plugin.physical_chip_count))
+    description = plugin.Description(
+        device_plugin.library_path,
+        device_plugin.physical_chip_count,
+        configure,
+        joins_processes=device_plugin.requires_xla_coordinator(),
+    )
+    plugin.register(name, description)
     _registered[name.upper()] = device_plugin
 
 
@@ -52,7 +57,7 @@ def use_dynamic_plugins() -> None:
 
     Importing torch_xla has done so already, unless the variable was set after that.
     """
-    if (name := plugin.device_type()) is None or plugin.is_known(name):
+    if (name := plugin.device_type()) is None or plugin.is_registered(name):
         return
     for entry in metadata.entry_points(group="torch_xla.plugins"):
         if entry.name.upper() == name:

@@ -1,10 +1,12 @@
-#include "distributed/nodes.h"
-
-#include <array>
+// Communication as calls through the FFI into the transport.
+//
+// XLA orders custom calls by their data alone, so each takes a small array from the one before.
+// A collective is a start call, which never blocks, and a finish call just before its first use.
 #include <mutex>
 
-#include "base/process.h"
 #include "base/timeline.h"
+#include "distributed/native_form.h"
+#include "distributed/route.h"
 #include "graph/runtime.h"
 #include "hlo/arrays.h"
 #include "pjrt/ffi.h"
@@ -15,7 +17,6 @@ namespace {
 using graph::Emission;
 using hlo::Op;
 using hlo::Ops;
-using transport::GroupId;
 
 constexpr const char* kStart = "torch_pjrt.collective_start";
 constexpr const char* kFinish = "torch_pjrt.collective_finish";
@@ -28,6 +29,11 @@ struct Ticket {
   const void* input;
   const void* output;
 };
+
+transport::Engine& engine() {
+  static transport::Engine& first = engine_of(0);
+  return first;
+}
 
 Type ticket_type() { return {DType::kI64, {sizeof(Ticket) / sizeof(int64_t)}}; }
 
@@ -88,6 +94,9 @@ void register_functions() {
 
 // Puts the call after all earlier ones. Operand and result 0 of `call` are the order.
 Ops call_in_order(Emission& emission, Ops operands, hlo::CustomCall call) {
+  if (emission.builder.portable) {
+    throw std::invalid_argument("a send or recv has no portable StableHLO form");
+  }
   if (!emission.order) emission.order = hlo::full(emission.builder, ticket_type(), 0);
   operands.insert(operands.begin(), emission.order);
   call.results.insert(call.results.begin(), ticket_type());
@@ -97,106 +106,73 @@ Ops call_in_order(Emission& emission, Ops operands, hlo::CustomCall call) {
   return results;
 }
 
-int64_t count_of(const std::vector<graph::Geometry>& parts) {
-  int64_t count = 0;
-  for (const graph::Geometry& part : parts) count += product(part.sizes);
-  return count;
-}
+class HostFunctionRoute final : public Route {
+ public:
+  explicit HostFunctionRoute(Group group) : group_(std::move(group)) { register_functions(); }
 
-// XLA removes empty arrays, so one element stands in for none.
-Op joined_array(Emission& emission, const Ops& parts, DType dtype) {
-  if (parts.empty()) return hlo::full(emission.builder, {dtype, {1}}, 0);
-  if (parts.size() == 1) return parts[0];
-  Ops flat;
-  for (Op part : parts) flat.push_back(flatten(part));
-  return concatenate(flat, 0);
-}
-
-Type joined_type(const std::vector<graph::Geometry>& parts, DType dtype) {
-  return parts.size() == 1 ? parts[0].type() : Type{dtype, {std::max<int64_t>(count_of(parts), 1)}};
-}
-
-Ops split_array(Op whole, const std::vector<graph::Geometry>& parts) {
-  if (parts.size() == 1) return {reshape(whole, parts[0].sizes)};
-  Ops pieces;
-  int64_t start = 0;
-  for (const graph::Geometry& part : parts) {
-    pieces.push_back(reshape(slice_axis(whole, 0, start, product(part.sizes)), part.sizes));
-    start += product(part.sizes);
-  }
-  return pieces;
-}
-
-// `config` starts with the group. `complete` adds to the template what is its own.
-graph::TemplatePtr cached(const std::string& name, const Words& config, Arrays arrays,
-                          const std::function<void(graph::Template&)>& complete) {
-  Words key;
-  append_list(key, name);
-  append_list(key, config);
-  key.push_back(std::ssize(arrays.operands));
-  for (const graph::Geometry& operand : arrays.operands) operand.append_to(key);
-  for (const graph::Geometry& result : arrays.results) result.append_to(key);
-  struct Cache : WordCache<graph::TemplatePtr> {};
-  return immortal<Cache>().find_or_make(key, [&] {
-    register_functions();
-    graph::Template pattern{
-        .name = name,
-        .operands = std::move(arrays.operands),
-        .results = std::move(arrays.results),
-        .abandon = [group = config[0]](const std::string& why) { engine().abort(group, why); }};
-    complete(pattern);
-    return std::make_shared<const graph::Template>(std::move(pattern));
-  });
-}
-
-}  // namespace
-
-transport::Engine& engine() { return immortal<transport::Engine>(); }
-
-graph::TemplatePtr collective_template(GroupId group, int64_t rank,
-                                       const transport::Collective& collective, Arrays arrays) {
-  Words config = {group};
-  collective.append_to(config);
-  return cached(name_of(collective.kind), config, std::move(arrays), [&](graph::Template& pattern) {
-    pattern.group = group;
-    const bool in_place = collective.is_in_place(rank);
-    const auto kind = static_cast<int64_t>(collective.kind);
-    const Type output = joined_type(pattern.results, collective.dtype);
-    pattern.emit = [=](Emission& emission, const Ops& operands, const Ops&) {
-      const Op input = joined_array(emission, operands, output.dtype);
+  Nodes collective(const transport::Collective& collective, const Arrays& arrays) override {
+    Words config = {group_.id};
+    collective.append_to(config);
+    const Words finishing = {group_.id, static_cast<int64_t>(collective.kind)};
+    const bool in_place = collective.is_in_place(group_.rank);
+    const Type output = joined_type(arrays.results, collective.dtype);
+    graph::Template pattern{.name = name_of(collective.kind), .group = group_.id};
+    pattern.emit = [=, group = group_, parts = arrays.results](Emission& emission,
+                                                               const Ops& operands, const Ops&) {
+      if (emission.builder.portable) {
+        return NativeForm(collective, group.rank, std::ssize(group.members))
+            .write(emission.builder, operands, parts, group.members);
+      }
+      const Op input = joined_array(emission.builder, operands, output.dtype);
       hlo::CustomCall call{.target = kStart, .config = config, .results = {output}};
       if (in_place) call.operand_to_result_aliases = {{1, 1}};
       Ops started = call_in_order(emission, {input}, call);
       if (!in_place) started.push_back(input);
       return started;
     };
-    pattern.finish = [=, parts = pattern.results](Emission& emission, const Ops& started) {
+    pattern.finish = [=, parts = arrays.results](Emission& emission, const Ops& started) {
+      if (emission.builder.portable) return started;
       return split_array(
-          call_in_order(emission, started, {kFinish, {group, kind}, {output}, {{2, 1}}})[1], parts);
+          call_in_order(emission, started, {kFinish, finishing, {output}, {{2, 1}}})[1], parts);
     };
-  });
-}
+    return one_node(std::move(pattern), arrays);
+  }
 
-graph::TemplatePtr send_template(GroupId group, int64_t peer, DType dtype, Arrays arrays) {
-  const Words config = {group, peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
-  return cached("send", config, std::move(arrays), [&](graph::Template& pattern) {
-    pattern.emit = [=](Emission& emission, const Ops& operands, const Ops& scalars) {
-      call_in_order(emission, {scalars[0], joined_array(emission, operands, dtype)},
+  Nodes send(int64_t peer, DType dtype, const Arrays& arrays) override {
+    const Words config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
+    const auto emit = [=](Emission& emission, const Ops& operands, const Ops& scalars) {
+      call_in_order(emission, {scalars[0], joined_array(emission.builder, operands, dtype)},
                     {kSend, config});
       return Ops{};
     };
-  });
-}
+    return one_node({.name = "send", .emit = emit}, arrays);
+  }
 
-graph::TemplatePtr receive_template(GroupId group, int64_t peer, DType dtype, Arrays arrays) {
-  const Words config = {group, peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
-  return cached("recv", config, std::move(arrays), [&](graph::Template& pattern) {
-    pattern.emit = [=, parts = pattern.results](Emission& emission, const Ops&,
-                                                const Ops& scalars) {
+  Nodes receive(int64_t peer, DType dtype, const Arrays& arrays) override {
+    const Words config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
+    const auto emit = [=, parts = arrays.results](Emission& emission, const Ops&,
+                                                  const Ops& scalars) {
       const hlo::CustomCall call{kReceive, config, {joined_type(parts, dtype)}};
       return split_array(call_in_order(emission, scalars, call)[1], parts);
     };
-  });
+    return one_node({.name = "recv", .emit = emit}, arrays);
+  }
+
+ private:
+  Nodes one_node(graph::Template pattern, const Arrays& arrays) const {
+    pattern.operands = arrays.operands;
+    pattern.results = arrays.results;
+    pattern.abandon = [id = group_.id](const std::string& why) { engine().abort(id, why); };
+    return {std::make_shared<const graph::Template>(std::move(pattern))};
+  }
+
+  Group group_;
+};
+
+}  // namespace
+
+std::unique_ptr<Route> route_by_host_functions(const Group& group) {
+  return std::make_unique<HostFunctionRoute>(group);
 }
 
 }  // namespace torch_pjrt::distributed

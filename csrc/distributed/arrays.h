@@ -1,0 +1,25 @@
+// A collective has one flat array each way: a node's operands joined, and its results split.
+#pragma once
+
+#include "graph/geometry.h"
+#include "hlo/builder.h"
+
+namespace torch_pjrt::distributed {
+
+using Parts = std::vector<graph::Geometry>;
+
+// None is empty.
+struct Arrays {
+  Parts operands;
+  Parts results;
+
+  void append_to(Words& key) const;
+};
+
+int64_t count_of(const Parts& parts);
+// XLA removes empty arrays, so one element stands in for none. A lone part keeps its shape.
+Type joined_type(const Parts& parts, DType dtype);
+hlo::Op joined_array(hlo::Builder& builder, const hlo::Ops& parts, DType dtype);
+hlo::Ops split_array(hlo::Op whole, const Parts& parts);
+
+}  // namespace torch_pjrt::distributed

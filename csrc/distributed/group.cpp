@@ -1,0 +1,19 @@
+#include "distributed/group.h"
+
+#include "base/process.h"
+#include "base/timeline.h"
+
+namespace torch_pjrt::distributed {
+
+transport::Engine& engine_of(int device) {
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  return immortal<std::map<int, transport::Engine>>()[device];
+}
+
+void Group::run(const transport::Collective& collective, const void* input, void* output) const {
+  const ScopedSpan span(Row::kCollectives, "wait for ", name_of(collective.kind));
+  engine.finish(id, engine.start(id, collective, input, output));
+}
+
+}  // namespace torch_pjrt::distributed

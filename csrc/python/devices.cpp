@@ -1,0 +1,104 @@
+// The part of torch_pjrt._C that says how the devices start, and which of them a thread uses.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/guard.h"
+#include "device/tensor.h"
+#include "distributed/backend.h"
+#include "graph/runtime.h"
+#include "kernels/kernels.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+
+namespace torch_pjrt::python {
+namespace {
+
+using graph::Runtime;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <typename T>
+T field(const py::handle& record, const char* name) {
+  return record.attr(name).cast<T>();
+}
+
+std::optional<graph::DiskCache> disk_cache_of(const py::handle& chosen) {
+  if (chosen.is_none()) return std::nullopt;
+  return graph::DiskCache{.folder = field<std::string>(chosen, "folder"),
+                          .read_only = field<bool>(chosen, "read_only"),
+                          .capacity_bytes = field<int64_t>(chosen, "capacity_bytes"),
+                          .context = field<std::string>(chosen, "context")};
+}
+
+// From a torch_pjrt.plugin.Setup.
+graph::Setup setup_of(const py::handle& chosen) {
+  const py::object debugging = chosen.attr("debugging");
+  graph::Setup setup{
+      .library_path = field<std::string>(chosen, "library_path"),
+      .client_options = field<pjrt::ClientOptions>(chosen, "client_options"),
+      .environment = field<std::map<std::string, std::string>>(chosen, "environment"),
+      .advice = field<std::string>(chosen, "advice"),
+      .local_rank = field<std::optional<int64_t>>(chosen, "local_rank"),
+      .compile_options = {.overrides = field<pjrt::Options>(chosen, "compile_options"),
+                          .host_kernels = field<bool>(chosen, "cpu_kernels"),
+                          .source_lines = field<bool>(debugging, "source_lines"),
+                          .longest_stage = field<size_t>(chosen, "longest_stage")},
+      .tentative_overrides = field<pjrt::Options>(chosen, "tentative_options"),
+      .memory_limit = field<std::optional<int64_t>>(chosen, "memory_limit"),
+      .host_memory = field<int64_t>(chosen, "host_memory"),
+      .cached_programs = field<size_t>(chosen, "cached_programs"),
+      .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
+      .donates = field<bool>(chosen, "donates"),
+      .make_observer = observer_factory(debugging)};
+  if (const py::object store = chosen.attr("store"); !store.is_none()) {
+    setup.store = distributed::key_values_at(store.cast<c10::intrusive_ptr<c10d::Store>>());
+  }
+  for (const py::handle dtype : chosen.attr("missing_dtypes")) {
+    setup.missing_dtypes.push_back(device::to_dtype(dtype.cast<c10::ScalarType>()));
+  }
+  return setup;
+}
+
+// The functions are leaked, as they are needed until the interpreter is gone.
+void set_plugin_chooser(const py::function& choose, const py::function& expect_devices) {
+  Runtime::set_host({.choose_setup =
+                         [choose = choose.inc_ref()] {
+                           const py::gil_scoped_acquire gil;
+                           return setup_of(choose());
+                         },
+                     .expect_devices =
+                         [expect = expect_devices.inc_ref()] {
+                           const py::gil_scoped_acquire gil;
+                           return expect().cast<int>();
+                         },
+                     .register_kernels = kernels::register_kernels,
+                     .check_interrupt = check_interrupt,
+                     .warn = warn_at_user_line});
+}
+
+void set_disk_cache(const py::object& chosen) {
+  const std::optional<graph::DiskCache> cache = disk_cache_of(chosen);
+  const py::gil_scoped_release release;
+  for (Runtime* runtime : Runtime::of_this_rank()) runtime->set_disk_cache(cache);
+}
+
+}  // namespace
+
+void check_interrupt() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void bind_devices(py::module_& module) {
+  module.def("set_plugin_chooser", set_plugin_chooser);
+  module.def("set_disk_cache", set_disk_cache);
+  module.def("device_count", Runtime::device_count, WithoutGil());
+  module.def("current_device", [] { return current_device; });
+  module.def(
+      "set_device",
+      [](c10::DeviceIndex index) { current_device = device::checked_index({at::kXLA, index}); },
+      WithoutGil());
+  module.def("set_ranks_are_threads", distributed::set_ranks_are_threads);
+}
+
+}  // namespace torch_pjrt::python
