@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 SPMD = "SPMD is not available; run a process for each device, with DTensor, fully_shard or DDP"
-EXPORT = "exporting a model is not available; xm.get_stablehlo gives a pending graph"
 LOOPS = "loops inside a program are not available; write the loop in Python"
 
 

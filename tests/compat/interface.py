@@ -246,6 +246,15 @@ torch_xla.test.test_utils
     write_to_summary(summary_writer, global_step=None, dict_to_write={}, write_xla_metrics=False)
     close_summary_writer(summary_writer)
     mp_test(func)
+torch_xla.stablehlo
+    exported_program_to_stablehlo(exported_model, options=None)
+    save_as_stablehlo(exported_model, stablehlo_dir, options=None)
+    save_torch_model_as_stablehlo(torchmodel, args, path, options=None)
+    StableHLOExportOptions
+    StableHLOGraphModule.get_stablehlo_text(self, method_name=None)
+    StableHLOGraphModule.get_stablehlo_bytecode(self, method_name=None)
+    StableHLOGraphModule.save(self, directory_path, options=None)
+    StableHLOGraphModule.load(directory_path)
 torch_xla._XLAC
     _get_xla_tensors_text(tensors)
     _get_xla_tensors_hlo(tensors)
@@ -265,9 +274,6 @@ torch_xla._XLAC
 """
 
 UNBUILT = {
-    "torch_xla": "save_as_stablehlo save_torch_model_as_stablehlo",
-    "torch_xla.stablehlo": "exported_program_to_stablehlo StableHLOGraphModule "
-    "StableHLOExportOptions save_as_stablehlo save_torch_model_as_stablehlo",
     "torch_xla.distributed.spmd": "Mesh HybridMesh set_global_mesh get_global_mesh get_1d_mesh "
     "mark_sharding mark_sharding_with_gradients annotate_custom_sharding clear_sharding shard_as "
     "enable_manual_sharding disable_manual_sharding ShardingSpec XLAShardedTensor XLAShard "
