@@ -5,9 +5,16 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 PACKAGED := $(filter csrc/%,$(NATIVE)) $(shell find src -name '*.py' -o -name '*.pyi')
 
-.PHONY: install demo test test-full operators bench lint format clean
+BUILD := --quiet --no-build-isolation --config-settings=build-dir=build \
+	--config-settings=cmake.define.TORCH_PJRT_WERROR=$(if $(CI),ON,OFF)
+# `make test PJRT_DEVICE=CUDA` installs that plugin, and tests on it.
+EXTRA := $(if $(filter CUDA cuda GPU gpu,$(PJRT_DEVICE)),cuda)$(if $(filter TPU tpu,$(PJRT_DEVICE)),tpu)
+# Only one process at a time can use a TPU.
+WORKERS := $(if $(filter tpu,$(EXTRA)),0,2)
 
-install: .venv/installed
+.PHONY: install demo test test-full wheel test-wheel operators bench lint format clean
+
+install: .venv/installed $(EXTRA:%=.venv/extra-%)
 
 .venv/tools: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,19 +24,29 @@ install: .venv/installed
 # An editable install, whose objects stay in build/ so that the next one compiles only what changed.
 .venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(PACKAGED)
 	@echo "Building torch-pjrt; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-		--config-settings=build-dir=build --config-settings=cmake.define.TORCH_PJRT_WERROR=$(if $(CI),ON,OFF)
+	$(BIN)/pip install $(BUILD) --no-deps --editable .
+	touch $@
+
+.venv/extra-%: pyproject.toml | .venv/installed
+	$(BIN)/pip install $(BUILD) --editable '.[$*]'
 	touch $@
 
 demo: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_language_model.py
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses $(WORKERS)
 
 test-full: install
 	$(BIN)/pip install --quiet transformers
 	TORCH_PJRT_TEST_FULL=1 $(BIN)/pytest --numprocesses auto
+
+wheel: install
+	rm -rf dist
+	$(BIN)/pip wheel $(BUILD) --no-deps --wheel-dir dist .
+
+test-wheel: wheel
+	PYTHON=$(BIN)/python tools/check_install.sh dist/*.whl
 
 operators: install
 	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
@@ -55,4 +72,4 @@ format: .venv/tools
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
