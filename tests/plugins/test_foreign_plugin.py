@@ -83,11 +83,12 @@ def test_it_runs_the_training_tests(abacus):
     run_tests(abacus, ROOT / "tests/test_training.py", *chosen)
 
 
-@pytest.mark.skipif(not FULL, reason="it runs with TORCH_PJRT_TEST_FULL=1")
 @pytest.mark.timeout(3000)
 def test_the_op_tests_pass_without_the_cpu_kernels():
     variables = {"TORCH_PJRT_CPU_KERNELS": "0", "TORCH_PJRT_TEST_FULL": "0"}
-    run_tests(variables, ROOT / "tests/test_ops.py", ROOT / "tests/conformance/test_op_db.py")
+    those_with_kernels = ["-k", "norm or attention or adaptive or channels_last"]
+    more = [ROOT / "tests/conformance/test_op_db.py"] if FULL else those_with_kernels
+    run_tests(variables, ROOT / "tests/test_ops.py", *more)
 
 
 def start_like_cuda():
