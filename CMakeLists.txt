@@ -38,33 +38,41 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     $<$<BOOL:${TORCH_PJRT_WERROR}>:-Werror>)
 include_directories(csrc)
 
-function(sources_in variable)
-  list(TRANSFORM ARGN REPLACE "(.+)" "csrc/\\1/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB files CONFIGURE_DEPENDS ${patterns})
-  set(${variable} ${files} PARENT_SCOPE)
+# A layer is compiled as one unit, since most of a file's time goes on the headers that all share.
+# So names in anonymous namespaces must differ within a folder.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+Python_add_library(_C MODULE WITH_SOABI "")
+
+function(add_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "FOLDERS;WITH;WITHOUT;INCLUDES")
+  list(TRANSFORM layer_FOLDERS REPLACE "(.+)" "csrc/\\1/*.cpp")
+  file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS ${layer_FOLDERS})
+  list(REMOVE_ITEM sources ${layer_WITHOUT})
+  add_library(${name} OBJECT ${sources} ${layer_WITH})
+  target_include_directories(${name} SYSTEM PRIVATE ${layer_INCLUDES})
+  target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
-# These layers cannot see PyTorch's headers.
-sources_in(core_sources base pjrt hlo graph debug ops transport)
-add_library(core OBJECT ${core_sources})
-target_include_directories(core SYSTEM PRIVATE "${PLUGIN_DIR}/include")
-target_precompile_headers(core PRIVATE <algorithm> <chrono> <cmath> <deque> <functional> <map>
-                          <memory> <mutex> <optional> <span> <sstream> <unordered_map> <variant>)
-set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set(torch_headers "${TORCH_DIR}/include" "${TORCH_DIR}/include/torch/csrc/api/include")
+set(aten_kernels csrc/kernels/aten.cpp csrc/kernels/grouped_convolution.cpp csrc/kernels/reduction.cpp)
+add_layer(device FOLDERS device WITH ${aten_kernels} INCLUDES ${torch_headers})
+add_layer(python FOLDERS python INCLUDES ${torch_headers} ${Python_INCLUDE_DIRS})
+add_layer(distributed FOLDERS distributed INCLUDES ${torch_headers})
 
-sources_in(torch_sources kernels device distributed python)
-Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
-target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include"
-                           "${TORCH_DIR}/include/torch/csrc/api/include")
-target_precompile_headers(_C PRIVATE <ATen/ATen.h> <torch/library.h>)
-file(GLOB own_kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
-list(FILTER own_kernels EXCLUDE REGEX "/(aten|grouped_convolution|reduction)\\.cpp$")
-set_source_files_properties(
-  ${own_kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
-  "-O3;-ffp-contract=fast;-fno-math-errno;-fno-trapping-math;-fopenmp-simd")
+# These cannot see PyTorch's headers.
+add_layer(ops FOLDERS ops)
+add_layer(graph FOLDERS graph debug)
+add_layer(transport FOLDERS transport)
+add_layer(kernels FOLDERS kernels WITHOUT ${aten_kernels})
+add_layer(foundation FOLDERS base pjrt hlo INCLUDES "${PLUGIN_DIR}/include")
+set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_compile_options(kernels PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math
+                                       -fopenmp-simd)
+
 # No run path: importing torch has loaded these libraries already.
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
-target_link_libraries(_C PRIVATE core c10 torch_cpu torch_python Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE c10 torch_cpu torch_python Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _C DESTINATION torch_pjrt)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_with.py" DESTINATION torch_pjrt)

@@ -52,7 +52,6 @@ operators: install
 	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
 
 bench: install
-	$(BIN)/pip install --quiet transformers
 	$(BIN)/python benchmarks/steps.py --chart build/steps.svg
 	$(BIN)/python benchmarks/steps.py --pretrained --modes eager lazy
 	$(BIN)/python benchmarks/depth.py

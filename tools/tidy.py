@@ -1,4 +1,4 @@
-"""Runs clang-tidy on all the C++, a file to a core, with the flags of `make install`'s build."""
+"""Runs clang-tidy on all the C++, a unit to a core, with the flags of `make install`'s build."""
 
 import json
 import os
@@ -10,19 +10,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# GCC's precompiled header means nothing to clang, and each file includes what it uses anyway.
-GCC_ONLY = re.compile(r"-Winvalid-pch|-include \S+| -o \S+| -c \S+")
+FILES = re.compile(r" -o \S+| -c \S+")
+INCLUDED = re.compile(r'#include "(.+\.cpp)"')
 
 
-def flags_by_file() -> dict[Path, list[str]]:
+def flags_by_unit() -> dict[Path, list[str]]:
+    """A layer's unit includes all its files."""
     entries = json.loads((ROOT / "build" / "compile_commands.json").read_text())
-    flags = {
-        Path(entry["file"]): shlex.split(GCC_ONLY.sub(" ", entry["command"]))[1:]
-        for entry in entries
-        if Path(entry["file"]).is_relative_to(ROOT / "csrc")
-    }
-    without_torch = flags[ROOT / "csrc" / "transport" / "engine.cpp"]
+    flags = {Path(e["file"]): shlex.split(FILES.sub(" ", e["command"]))[1:] for e in entries}
+    without_torch = next(each for unit, each in flags.items() if "foundation" in str(unit))
     return flags | dict.fromkeys((ROOT / "tests").rglob("*.cpp"), without_torch)
+
+
+def flags_by_file(words: list[str]) -> dict[Path, list[str]]:
+    return {
+        Path(file): flags
+        for unit, flags in flags_by_unit().items()
+        for file in INCLUDED.findall(unit.read_text()) or [str(unit)]
+        if any(word in file for word in words)
+    }
 
 
 def is_clean(source: Path, flags: list[str]) -> bool:
@@ -35,13 +41,10 @@ def is_clean(source: Path, flags: list[str]) -> bool:
 
 def main() -> int:
     """Arguments, if any, choose the files whose paths contain one of them."""
-    words = sys.argv[1:] or [""]
-    chosen = {
-        path: flags for path, flags in flags_by_file().items() if any(w in str(path) for w in words)
-    }
+    chosen = flags_by_file(sys.argv[1:]) if sys.argv[1:] else flags_by_unit()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         clean = list(pool.map(is_clean, chosen, chosen.values()))
-    print(f"clang-tidy: {sum(clean)} of {len(clean)} files are clean")
+    print(f"clang-tidy: {sum(clean)} of {len(clean)} units are clean")
     return 0 if clean and all(clean) else 1
 
 

@@ -20,8 +20,8 @@ using hlo::Ops;
 
 constexpr const char* kStart = "torch_pjrt.collective_start";
 constexpr const char* kFinish = "torch_pjrt.collective_finish";
-constexpr const char* kSend = "torch_pjrt.send";
-constexpr const char* kReceive = "torch_pjrt.receive";
+constexpr const char* kSendFunction = "torch_pjrt.send";
+constexpr const char* kReceiveFunction = "torch_pjrt.receive";
 
 // The array that is threaded through the calls. A start call says in it what it has started.
 struct Ticket {
@@ -67,7 +67,7 @@ transport::Envelope envelope_of(const pjrt::HostCall& call) {
 }
 
 // (order, tag, input) -> order
-void send(const pjrt::HostCall& call) {
+void send_operand(const pjrt::HostCall& call) {
   const ScopedSpan span(Row::kCollectives, "send");
   engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2).data);
 }
@@ -87,8 +87,8 @@ void register_functions() {
   if (registered) return;
   pjrt::register_host_function<start>(client, kStart);
   pjrt::register_host_function<finish>(client, kFinish);
-  pjrt::register_host_function<send>(client, kSend);
-  pjrt::register_host_function<receive>(client, kReceive);
+  pjrt::register_host_function<send_operand>(client, kSendFunction);
+  pjrt::register_host_function<receive>(client, kReceiveFunction);
   registered = true;
 }
 
@@ -142,7 +142,7 @@ class HostFunctionRoute final : public Route {
     const Words config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
     const auto emit = [=](Emission& emission, const Ops& operands, const Ops& scalars) {
       call_in_order(emission, {scalars[0], joined_array(emission.builder, operands, dtype)},
-                    {kSend, config});
+                    {kSendFunction, config});
       return Ops{};
     };
     return one_node({.name = "send", .emit = emit}, arrays);
@@ -152,7 +152,7 @@ class HostFunctionRoute final : public Route {
     const Words config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
     const auto emit = [=, parts = arrays.results](Emission& emission, const Ops&,
                                                   const Ops& scalars) {
-      const hlo::CustomCall call{kReceive, config, {joined_type(parts, dtype)}};
+      const hlo::CustomCall call{kReceiveFunction, config, {joined_type(parts, dtype)}};
       return split_array(call_in_order(emission, scalars, call)[1], parts);
     };
     return one_node({.name = "recv", .emit = emit}, arrays);

@@ -6,10 +6,10 @@
 namespace torch_pjrt::distributed {
 namespace {
 
-class Work final : public c10d::Work {
+class RecordedWork final : public c10d::Work {
  public:
-  Work(c10d::OpType type, std::vector<at::Tensor> results, std::function<int64_t()> receive,
-       std::function<bool()> is_due)
+  RecordedWork(c10d::OpType type, std::vector<at::Tensor> results, std::function<int64_t()> receive,
+               std::function<bool()> is_due)
       : c10d::Work(-1, type),
         results_(std::move(results)),
         receive_(std::move(receive)),
@@ -60,14 +60,14 @@ class Work final : public c10d::Work {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Work> finished_work(c10d::OpType type, std::vector<at::Tensor> results) {
-  return c10::make_intrusive<Work>(type, std::move(results), nullptr, nullptr);
+  return c10::make_intrusive<RecordedWork>(type, std::move(results), nullptr, nullptr);
 }
 
 c10::intrusive_ptr<c10d::Work> receiving_work(std::vector<at::Tensor> results,
                                               std::function<int64_t()> receive,
                                               std::function<bool()> is_due) {
-  return c10::make_intrusive<Work>(c10d::OpType::RECV, std::move(results), std::move(receive),
-                                   std::move(is_due));
+  return c10::make_intrusive<RecordedWork>(c10d::OpType::RECV, std::move(results),
+                                           std::move(receive), std::move(is_due));
 }
 
 }  // namespace torch_pjrt::distributed

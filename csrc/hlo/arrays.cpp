@@ -204,7 +204,7 @@ Op bitcast(Op x, DType dtype) {
     return bitcast(convert(lowered, unsigned_of_size(to)), dtype);
   }
   const Op raised = binary("stablehlo.shift_left", convert(x, wide), shifts);
-  return bitcast(reduce(raised, x.builder().integer(0, wide), {x.rank() - 1}, std::bit_or<>()),
+  return bitcast(hlo::reduce(raised, x.builder().integer(0, wide), {x.rank() - 1}, std::bit_or<>()),
                  dtype);
 }
 
@@ -244,20 +244,20 @@ Ops reduce(const Ops& arrays, const Ops& identities, const Dims& axes, const Com
 }
 
 Op reduce(Op x, Op identity, const Dims& axes, const Combine& combine) {
-  return reduce(Ops{x}, Ops{identity}, axes,
-                [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; })[0];
+  return hlo::reduce(Ops{x}, Ops{identity}, axes,
+                     [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; })[0];
 }
 
 Op reduce_sum(Op x, const Dims& axes) {
-  return reduce(x, x.builder().real(0, x.dtype()), axes, std::plus<>());
+  return hlo::reduce(x, x.builder().real(0, x.dtype()), axes, std::plus<>());
 }
 
 Op reduce_max(Op x, const Dims& axes) {
-  return reduce(x, lowest(x.builder(), x.dtype()), axes, maximum);
+  return hlo::reduce(x, lowest(x.builder(), x.dtype()), axes, maximum);
 }
 
 Op reduce_min(Op x, const Dims& axes) {
-  return reduce(x, highest(x.builder(), x.dtype()), axes, minimum);
+  return hlo::reduce(x, highest(x.builder(), x.dtype()), axes, minimum);
 }
 
 Op keep_axes(Op reduced, const Dims& axes) {

@@ -25,7 +25,7 @@ std::string names_of(const Ops& ops) {
   return join(ops, ", ", [](Op op) { return op.name(); });
 }
 
-std::string types_of(const Ops& ops) {
+std::string spelled_types(const Ops& ops) {
   return join(ops, ", ", [](Op op) { return text_of(op.type()); });
 }
 
@@ -126,7 +126,8 @@ Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::ve
   body_.append("\"").append(name).append("\"(").append(names_of(operands)).append(")");
   if (!regions.empty()) body_.append(" (").append(regions).append(")");
   if (!attributes.empty()) body_.append(" {").append(attributes).append("}");
-  body_ += " : (" + types_of(operands) + ") -> (" + types_of(defined) + ')' + location_ + '\n';
+  body_ +=
+      " : (" + spelled_types(operands) + ") -> (" + spelled_types(defined) + ')' + location_ + '\n';
   return defined;
 }
 
@@ -152,8 +153,8 @@ void Builder::locate(std::string_view op, std::string_view file, int line) {
 
 std::string Builder::finish(const Ops& results) const {
   return cat("module @torch_pjrt {\n  func.func @main(", join(parameters_, ", ", std::identity()),
-             ") -> (", types_of(results), ") {\n", body_, "    \"func.return\"(", names_of(results),
-             ") : (", types_of(results), ") -> ()\n  }\n}\n");
+             ") -> (", spelled_types(results), ") {\n", body_, "    \"func.return\"(",
+             names_of(results), ") : (", spelled_types(results), ") -> ()\n  }\n}\n");
 }
 
 std::string array_attribute(const Dims& values) {

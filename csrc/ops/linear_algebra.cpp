@@ -167,8 +167,8 @@ struct Lu {
   // The product of `terms` along the diagonal, negated for an odd number of swaps.
   Op signed_product(Op terms) const {
     const Op flipped = select(eq(pivots, column_numbers(pivots) + 1), terms, -terms);
-    return reduce(flipped, terms.builder().real(1, terms.dtype()), {terms.rank() - 1},
-                  std::multiplies<>());
+    return hlo::reduce(flipped, terms.builder().real(1, terms.dtype()), {terms.rank() - 1},
+                       std::multiplies<>());
   }
 
   Op factors;

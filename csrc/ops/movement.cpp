@@ -5,7 +5,7 @@
 namespace torch_pjrt::ops {
 namespace {
 
-Op cat(Call& call) {
+Op join_tensors(Call& call) {
   const Type& type = call.result();
   Ops parts;
   for (const std::optional<Operand>& part : call.list("tensors")) {
@@ -47,7 +47,7 @@ void add_movement(Table& table) {
   table.add(
       "zero_", [](Call& call) { return call.builder().real(0, call.result().dtype); }, complex);
   table.add("copy_", [](Call& call) { return call.tensor("src"); }, complex);
-  table.add("cat", cat, {.complex = true, .concatenates = true});
+  table.add("cat", join_tensors, {.complex = true, .concatenates = true});
   table.add("flip", flip, complex);
   table.add("tril", [](Call& call) { return triangle(call, true); }, complex);
   table.add("triu", [](Call& call) { return triangle(call, false); }, complex);

@@ -24,7 +24,7 @@ Lower reduction(const Reduce& function) {
 }
 
 Op reduce_product(Op x, const Dims& axes) {
-  return reduce(x, x.builder().real(1, x.dtype()), axes, std::multiplies<>());
+  return hlo::reduce(x, x.builder().real(1, x.dtype()), axes, std::multiplies<>());
 }
 
 // Unlike other reductions, these take an empty list of dimensions to mean none.

@@ -9,7 +9,7 @@
 #include "pjrt/api.h"
 
 namespace torch_pjrt::pjrt {
-namespace {
+namespace abi {
 
 struct Extension {
   size_t struct_size;
@@ -135,13 +135,18 @@ struct PluginExtension {
   PJRT_Error* (*register_handler)(RegisterArgs*);
 };
 
-const PluginExtension* find_extension(const Client& client) {
+}  // namespace abi
+
+namespace {
+
+const abi::PluginExtension* find_extension(const Client& client) {
   const PJRT_Extension_Base* extension = client.api()->extension_start;
   while (extension != nullptr && extension->type != PJRT_Extension_Type_FFI) {
     extension = extension->next;
   }
-  const bool usable = extension != nullptr && extension->struct_size >= sizeof(PluginExtension);
-  return usable ? reinterpret_cast<const PluginExtension*>(extension) : nullptr;
+  const bool usable =
+      extension != nullptr && extension->struct_size >= sizeof(abi::PluginExtension);
+  return usable ? reinterpret_cast<const abi::PluginExtension*>(extension) : nullptr;
 }
 
 // A helper may start only after the call has returned, and then finds nothing left to do.
@@ -180,13 +185,13 @@ class SharedLoop {
 
 struct FfiFrame {
   size_t struct_size;
-  Extension* extensions;
-  const Api* api;
+  abi::Extension* extensions;
+  const abi::Api* api;
   void* context;
   int stage;
-  BufferList operands;
-  BufferList results;
-  AttributeList attributes;
+  abi::BufferList operands;
+  abi::BufferList results;
+  abi::AttributeList attributes;
 };
 
 size_t HostCall::operand_count() const { return frame_->operands.size; }
@@ -197,8 +202,8 @@ HostArray HostCall::result(size_t index) const { return frame_->results.buffers[
 
 int64_t HostCall::thread_count() const {
   int64_t count = 1;
-  const Api& api = *frame_->api;
-  api.succeeds(api.thread_count, {sizeof(ThreadCountArgs), nullptr, frame_->context, &count});
+  const abi::Api& api = *frame_->api;
+  api.succeeds(api.thread_count, {sizeof(abi::ThreadCountArgs), nullptr, frame_->context, &count});
   return count;
 }
 
@@ -208,11 +213,11 @@ void HostCall::in_parallel(int64_t count, const std::function<void(int64_t)>& wo
     (*std::unique_ptr<Helper>(static_cast<Helper*>(data)))->help();
   };
   const Helper loop = std::make_shared<SharedLoop>(count, work);
-  const Api& api = *frame_->api;
+  const abi::Api& api = *frame_->api;
   for (int64_t i = 1; i < count; ++i) {
     void* helper = new Helper(loop);
     if (!api.succeeds(api.schedule,
-                      {sizeof(ScheduleArgs), nullptr, frame_->context, help, helper})) {
+                      {sizeof(abi::ScheduleArgs), nullptr, frame_->context, help, helper})) {
       help(helper);
     }
   }
@@ -225,9 +230,10 @@ std::span<const int64_t> HostCall::config() const {
 }
 
 void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
-  if (frame->extensions != nullptr && frame->extensions->type == MetadataExtension::kType) {
-    Metadata* metadata = reinterpret_cast<MetadataExtension*>(frame->extensions)->metadata;
-    metadata->version = {.struct_size = sizeof(Version), .major = 0, .minor = 1};
+  if (frame->extensions != nullptr && frame->extensions->type == abi::MetadataExtension::kType) {
+    abi::Metadata* metadata =
+        reinterpret_cast<abi::MetadataExtension*>(frame->extensions)->metadata;
+    metadata->version = {.struct_size = sizeof(abi::Version), .major = 0, .minor = 1};
     metadata->traits = 0;
     return nullptr;
   }
@@ -235,9 +241,9 @@ void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
     function(HostCall(*frame));
     return nullptr;
   } catch (const std::exception& error) {
-    CreateErrorArgs args{.struct_size = sizeof(CreateErrorArgs),
-                         .message = error.what(),
-                         .code = PJRT_Error_Code_ABORTED};
+    abi::CreateErrorArgs args{.struct_size = sizeof(abi::CreateErrorArgs),
+                              .message = error.what(),
+                              .code = PJRT_Error_Code_ABORTED};
     return frame->api->create_error(&args);
   }
 }
@@ -252,12 +258,12 @@ void register_handler(const Client& client, std::string_view name, FfiHandler ha
                     client.platform(), "' is not"));
   }
   constexpr std::string_view kPlatform = "Host";
-  RegisterArgs args{.struct_size = sizeof(RegisterArgs),
-                    .name = name.data(),
-                    .name_size = name.size(),
-                    .handler = handler,
-                    .platform = kPlatform.data(),
-                    .platform_size = kPlatform.size()};
+  abi::RegisterArgs args{.struct_size = sizeof(abi::RegisterArgs),
+                         .name = name.data(),
+                         .name_size = name.size(),
+                         .handler = handler,
+                         .platform = kPlatform.data(),
+                         .platform_size = kPlatform.size()};
   check(client.api(), find_extension(client)->register_handler(&args), "PJRT_FFI_Register_Handler");
 }
 

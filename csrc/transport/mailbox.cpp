@@ -2,7 +2,7 @@
 
 namespace torch_pjrt::transport {
 namespace {
-constexpr Lane kLane = Lane::kMessages;
+constexpr Lane kMailLane = Lane::kMessages;
 }
 
 void Mailbox::post(Message message) {
@@ -29,10 +29,10 @@ bool Mailbox::send_some(Link& link) {
   Message& message = outbox_.front();
   size_t count = 0;
   if (envelope_sent_) {
-    count = link.write(kLane, message.rest());
+    count = link.write(kMailLane, message.rest());
     message.moved += count;
   } else {
-    count = link.write(kLane, std::as_bytes(std::span(&message.envelope, 1)));
+    count = link.write(kMailLane, std::as_bytes(std::span(&message.envelope, 1)));
     envelope_sent_ = count != 0;
   }
   unsent_bytes_ -= count;
@@ -46,11 +46,11 @@ bool Mailbox::send_some(Link& link) {
 bool Mailbox::receive_some(Link& link) {
   size_t count = 0;
   if (arriving_) {
-    count = link.read(kLane, arriving_->rest());
+    count = link.read(kMailLane, arriving_->rest());
     arriving_->moved += count;
   } else {
     Envelope envelope{};
-    count = link.read(kLane, std::as_writable_bytes(std::span(&envelope, 1)));
+    count = link.read(kMailLane, std::as_writable_bytes(std::span(&envelope, 1)));
     if (count != 0) arriving_.emplace(envelope);
   }
   if (arriving_ && arriving_->rest().empty()) {
