@@ -6,6 +6,7 @@ from torch import nn
 
 import torch_pjrt
 import torch_xla.debug.metrics as met
+from torch_pjrt import metrics
 
 
 def uploaded(*shape):
@@ -95,3 +96,17 @@ def test_accumulated_gradients_and_norm_statistics_stay_in_place():
         places.add(tuple(address(tensor) for tensor in state))
     assert len(places) == 1
     assert [value for _, value in met.metric_data("InputOutputAliasCount")[2]] == [3, len(state)]
+
+
+def test_a_large_weight_is_not_copied_before_its_update():
+    layer = torch.nn.Linear(1024, 1024).to("xla")
+    optimizer = torch.optim.AdamW(layer.parameters())
+    x = torch.randn(8, 1024).to("xla").requires_grad_()
+    for _ in range(2):
+        settle()
+        x.grad = None
+        optimizer.zero_grad()
+        layer(x).square().sum().backward()
+        optimizer.step()
+    torch_pjrt.sync(wait=True)
+    assert 0 < metrics.metrics()["ScratchBytes"].total < layer.weight.nbytes / 4

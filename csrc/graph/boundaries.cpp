@@ -177,7 +177,7 @@ class Divider {
 
 }  // namespace
 
-std::vector<size_t> choose_boundaries(const Listing& listing, size_t longest) {
+std::vector<size_t> choose_boundaries(const Listing& listing, size_t longest, size_t wanted) {
   const Graph& graph = listing.graph;
   const Readers readers(graph);
   std::vector<size_t> boundaries;
@@ -188,6 +188,8 @@ std::vector<size_t> choose_boundaries(const Listing& listing, size_t longest) {
     divider.divide(begin, i, boundaries);
     boundaries.push_back(begin = i + 1);
   }
+  if (begin == 0 && graph.nodes.size() <= 2 * longest)
+    divider.divide(0, begin = wanted, boundaries);
   divider.divide(begin, graph.nodes.size(), boundaries);
   const std::vector<bool> forbidden = forbidden_positions(graph, readers);
   for (size_t& boundary : boundaries) {

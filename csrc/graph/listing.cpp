@@ -124,17 +124,6 @@ class Expansion {
   std::unordered_map<Ref, size_t> copies_;
 };
 
-// As far as the sizes tell. A mistake costs nothing but a change of order.
-bool is_elementwise(const Template& pattern) {
-  if (pattern.abandon || pattern.is_fence || pattern.results.empty()) return false;
-  const int64_t count = pattern.results[0].stored.numel();
-  const auto has_count = [&](const Geometry& view) { return product(view.sizes) == count; };
-  return count > 1 && std::ranges::all_of(pattern.results, has_count) &&
-         std::ranges::all_of(pattern.operands, [&](const Geometry& view) {
-           return has_count(view) || product(view.sizes) == 1;
-         });
-}
-
 // Sorts a run of elementwise nodes so that those which share arrays are neighbours.
 void gather(const Graph& graph, std::span<size_t> run) {
   std::unordered_map<size_t, size_t> leaders;
@@ -192,6 +181,16 @@ Listing in_order(const Listing& old, const std::vector<size_t>& order) {
 }
 
 }  // namespace
+
+bool is_elementwise(const Template& pattern) {
+  if (pattern.abandon || pattern.is_fence || pattern.results.empty()) return false;
+  const int64_t count = pattern.results[0].stored.numel();
+  const auto has_count = [&](const Geometry& view) { return product(view.sizes) == count; };
+  return count > 1 && std::ranges::all_of(pattern.results, has_count) &&
+         std::ranges::all_of(pattern.operands, [&](const Geometry& view) {
+           return has_count(view) || product(view.sizes) == 1;
+         });
+}
 
 Listing list_ops(const Cut& cut, const ScalarPlan& plan) {
   Expansion expansion;

@@ -13,6 +13,9 @@ struct Listing {
   std::vector<Ref> outputs;
 };
 
+// As far as the sizes tell, so it must decide nothing but speed.
+bool is_elementwise(const Template& pattern);
+
 // Opens the captured graphs, lets reads pass through mere copies, and gathers the elementwise ops
 // on one tensor, which an optimizer spreads over several passes.
 Listing list_ops(const Cut& cut, const ScalarPlan& plan);

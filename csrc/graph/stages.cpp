@@ -41,6 +41,27 @@ bool has_lone_node(const Graph& graph) {
   });
 }
 
+// The CPU plugin copies a weight before updating it in place, if the backward pass reads it in the
+// same program. Returns the position after the last such reader of a large array, or zero.
+size_t end_of_old_readers(const Cut& cut, const Graph& graph) {
+  constexpr int64_t kSmallestBytes = 1 << 20;
+  std::vector<size_t> after_last_read(cut.inputs.size());
+  size_t end = 0;
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    for (Ref ref : graph.operands_of(graph.nodes[i])) {
+      if (!is_input(ref)) continue;
+      const Cut::Input& input = cut.inputs[~ref];
+      if (!input.donated_to || input.value->type->bytes() < kSmallestBytes) continue;
+      if (is_elementwise(*graph.nodes[i].pattern)) {
+        end = std::max(end, after_last_read[~ref]);
+      } else {
+        after_last_read[~ref] = i + 1;
+      }
+    }
+  }
+  return end;
+}
+
 class Division {
  public:
   Division(const Cut& cut, Listing listing, std::vector<size_t> boundaries)
@@ -229,14 +250,16 @@ ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileO
 Stages divide_into_stages(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options) {
   size_t length = 0;
   for (const Node& node : cut.graph.nodes) length += node.pattern->length;
-  const bool may_stay_whole = !has_lone_node(cut.graph);
+  const bool parts_updates = options.host_kernels && end_of_old_readers(cut, cut.graph) != 0;
+  const bool may_stay_whole = !parts_updates && !has_lone_node(cut.graph);
   if (may_stay_whole && length <= options.longest_stage) return as_one_stage(cut, plan, options);
   Listing listing = list_ops(cut, plan);
   const size_t count = listing.graph.nodes.size();
   // A cut that is only a little too long would gain nothing.
   if (may_stay_whole && count - count / 3 <= options.longest_stage)
     return as_one_stage(cut, plan, options);
-  std::vector<size_t> boundaries = choose_boundaries(listing, options.longest_stage);
+  std::vector<size_t> boundaries = choose_boundaries(
+      listing, options.longest_stage, parts_updates ? end_of_old_readers(cut, listing.graph) : 0);
   return Division(cut, std::move(listing), std::move(boundaries)).write(options);
 }
 
