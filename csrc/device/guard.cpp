@@ -16,7 +16,7 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> 
     current_device = is_expected ? c10::DeviceIndex{device.index()} : checked_index(device);
   }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index()) current_device = c10::DeviceIndex{device.index()};
+    if (device.has_index()) current_device = static_cast<uint8_t>(device.index());
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device before = xla_device();

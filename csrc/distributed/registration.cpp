@@ -8,7 +8,7 @@ namespace torch_pjrt::distributed {
 namespace {
 
 using Group = const c10::intrusive_ptr<c10d::ProcessGroup>&;
-using Op = const c10::intrusive_ptr<c10d::ReduceOp>&;
+using ReduceOpRef = const c10::intrusive_ptr<c10d::ReduceOp>&;
 using Work = c10::intrusive_ptr<c10d::Work>;
 using Tensors = std::vector<at::Tensor>;
 using Lists = std::vector<Tensors>;
@@ -29,20 +29,20 @@ std::tuple<Tensors, Work> broadcast(List tensors, Group group, int64_t root, int
                                                    {root, root_tensor, Timeout(timeout), async})};
 }
 
-std::tuple<Tensors, Work> allreduce(List tensors, Group group, Op op,
+std::tuple<Tensors, Work> allreduce(List tensors, Group group, ReduceOpRef op,
                                     const std::optional<at::Tensor>& /*sparse_indices*/, bool async,
                                     int64_t timeout) {
   return {tensors.vec(),
           backend(group)->allreduce(lvalue(tensors.vec()), {*op, Timeout(timeout), async})};
 }
 
-Work allreduce_coalesced(List tensors, Group group, Op op, bool async, int64_t timeout) {
+Work allreduce_coalesced(List tensors, Group group, ReduceOpRef op, bool async, int64_t timeout) {
   return backend(group)->allreduce_coalesced(lvalue(tensors.vec()),
                                              {{*op, Timeout(timeout), async}});
 }
 
-Work reduce(List tensors, Group group, Op op, int64_t root, int64_t root_tensor, bool async,
-            int64_t timeout) {
+Work reduce(List tensors, Group group, ReduceOpRef op, int64_t root, int64_t root_tensor,
+            bool async, int64_t timeout) {
   return backend(group)->reduce(lvalue(tensors.vec()),
                                 {*op, root, root_tensor, Timeout(timeout), async});
 }
@@ -81,20 +81,20 @@ std::tuple<Tensors, Work> scatter(const List& outputs, const Lists& inputs, Grou
 }
 
 std::tuple<Tensors, Work> reduce_scatter(const List& outputs, const Lists& inputs, Group group,
-                                         Op op, bool async, int64_t timeout) {
+                                         ReduceOpRef op, bool async, int64_t timeout) {
   return {outputs.vec(),
           backend(group)->reduce_scatter(lvalue(outputs.vec()), lvalue(Lists(inputs)),
                                          {*op, Timeout(timeout), async})};
 }
 
 std::tuple<at::Tensor, Work> reduce_scatter_base(at::Tensor& output, at::Tensor& input, Group group,
-                                                 Op op, bool async, int64_t timeout) {
+                                                 ReduceOpRef op, bool async, int64_t timeout) {
   return {output,
           backend(group)->_reduce_scatter_base(output, input, {*op, Timeout(timeout), async})};
 }
 
-Work reduce_scatter_tensor_coalesced(List outputs, List inputs, Group group, Op op, bool async,
-                                     int64_t timeout) {
+Work reduce_scatter_tensor_coalesced(List outputs, List inputs, Group group, ReduceOpRef op,
+                                     bool async, int64_t timeout) {
   return backend(group)->reduce_scatter_tensor_coalesced(
       lvalue(outputs.vec()), lvalue(inputs.vec()), {*op, Timeout(timeout), async});
 }

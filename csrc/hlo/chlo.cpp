@@ -163,7 +163,7 @@ Op next_after(Op x, Op toward) {
 using Function = Op (*)(Op);
 
 const std::map<std::string_view, Function>& functions() {
-  static const std::map<std::string_view, Function> kAll = {
+  static const std::map<std::string_view, Function> all = {
       {"chlo.asin", [](Op x) { return atan2(x, cosine_of_arcsine(x)); }},
       {"chlo.acos", [](Op x) { return atan2(cosine_of_arcsine(x), x); }},
       {"chlo.atan", [](Op x) { return atan2(x, 1); }},
@@ -177,7 +177,7 @@ const std::map<std::string_view, Function>& functions() {
       {"chlo.erf_inv", erf_inv},
       {"chlo.lgamma", lgamma},
       {"chlo.digamma", digamma}};
-  return kAll;
+  return all;
 }
 
 }  // namespace

@@ -46,13 +46,12 @@ template <typename Vector, int kVectors>
         sums[i][j] += lefts[i][at] * *reinterpret_cast<const Vector*>(right + j * kLanes);
       }
     }
-    at += step;
     right += kPanel;
   };
   const auto add_terms_fetching = [&](const float* line) __attribute__((always_inline)) {
     __builtin_prefetch(line, 0, 2);
 #pragma GCC unroll 1
-    for (const int64_t end = at + kTermsPerFetch * step; at != end;) add_term();
+    for (const int64_t end = at + kTermsPerFetch * step; at != end; at += step) add_term();
   };
   const int64_t rows = std::min(kTileRows, block.rows - row);
   if (block.wishes != nullptr) {
@@ -63,7 +62,7 @@ template <typename Vector, int kVectors>
       add_terms_fetching(out + i / kLines * block.sums_row + i % kLines * kLine);
     for (const float* line : block.wishes->take(fetches)) add_terms_fetching(line);
   }
-  for (const int64_t end = block.depth * step; at != end;) add_term();
+  for (const int64_t end = block.depth * step; at != end; at += step) add_term();
 #pragma GCC unroll 6
   for (int i = 0; i < kTileRows; ++i) {
     if (i == rows) break;
@@ -120,6 +119,34 @@ TORCH_PJRT_VECTORIZED void multiply_narrow(const Block& block) {
   }
 }
 
+TORCH_PJRT_VECTORIZED void copy_by_eights(Strided from, int64_t rows, int64_t columns, float* to,
+                                          int64_t to_row) {
+  const int64_t whole_columns = columns / 8 * 8;
+  const int64_t whole_rows = from.column == 1 ? rows : rows / 8 * 8;
+  if (from.column == 1) {
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < whole_columns; j += 8) {
+        *reinterpret_cast<Eight*>(to + i * to_row + j) =
+            *reinterpret_cast<const Eight*>(from.data + i * from.row + j);
+      }
+    }
+  } else if (to_row == kPanel) {  // Whichever side is the large one is passed through in order.
+    for (int64_t j = 0; j < whole_columns; j += 8) {
+      for (int64_t i = 0; i < whole_rows; i += 8)
+        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
+    }
+  } else {
+    for (int64_t i = 0; i < whole_rows; i += 8) {
+      for (int64_t j = 0; j < whole_columns; j += 8)
+        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
+    }
+  }
+  for (int64_t i = whole_columns == columns ? whole_rows : 0; i < rows; ++i) {
+    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
+      to[i * to_row + j] = *from.from(i, j).data;
+  }
+}
+
 void multiply_panel(const Product& product, Range rows, Range columns, int64_t depth,
                     Buffers& buffers) {
   const int64_t layers = (depth + kBlockDepth - 1) / kBlockDepth;
@@ -173,32 +200,8 @@ void multiply(const Product& product, Range rows, Range columns, int64_t depth) 
   }
 }
 
-TORCH_PJRT_VECTORIZED void copy_block(Strided from, int64_t rows, int64_t columns, float* to,
-                                      int64_t to_row) {
-  const int64_t whole_columns = columns / 8 * 8;
-  const int64_t whole_rows = from.column == 1 ? rows : rows / 8 * 8;
-  if (from.column == 1) {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < whole_columns; j += 8) {
-        *reinterpret_cast<Eight*>(to + i * to_row + j) =
-            *reinterpret_cast<const Eight*>(from.data + i * from.row + j);
-      }
-    }
-  } else if (to_row == kPanel) {  // Whichever side is the large one is passed through in order.
-    for (int64_t j = 0; j < whole_columns; j += 8) {
-      for (int64_t i = 0; i < whole_rows; i += 8)
-        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
-    }
-  } else {
-    for (int64_t i = 0; i < whole_rows; i += 8) {
-      for (int64_t j = 0; j < whole_columns; j += 8)
-        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
-    }
-  }
-  for (int64_t i = whole_columns == columns ? whole_rows : 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
-      to[i * to_row + j] = *from.from(i, j).data;
-  }
+void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
+  copy_by_eights(from, rows, columns, to, to_row);
 }
 
 Strided block_of(Strided matrix, Range rows, Range depth, float* buffer) {
