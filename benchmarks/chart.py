@@ -33,8 +33,8 @@ def bars(modes: Sequence[str], speeds: Mapping[str, Sequence[float]]) -> str:
         _text(LEFT, 18, f"Steps a second, as a multiple of {modes[0]}'s", "start", 14),
     ]
     for i, mode in enumerate(modes):
-        x = LEFT + 90 * i
-        parts += [_box(x, 28, 12, 12, COLORS[mode]), _text(x + 16, 38, mode, "start")]
+        key = LEFT + 90 * i
+        parts += [_box(key, 28, 12, 12, COLORS[mode]), _text(key + 16, 38, mode, "start")]
     for level in range(highest + 1):
         y = floor - level * unit
         parts += [_box(LEFT, y, width, 1, "#e3e6ea"), _text(LEFT - 6, y + 4, f"{level}x", "end")]

@@ -23,7 +23,7 @@ def eager_peak(make_task: Callable[[], Task], batches: int) -> int:
             eager.step(batches)
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+    return max(itertools.accumulate(int(e.nbytes()) for e in events if e.name() == "[memory]"))
 
 
 def xla_peak(make_task: Callable[[], Task], batches: int) -> int:

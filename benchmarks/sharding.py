@@ -36,6 +36,7 @@ def make_step(device: str, is_sharded: bool, sequences: int) -> Callable[[], flo
             fully_shard(module, mesh=mesh)
     else:
         model = DistributedDataParallel(model.to(device))
+    assert task.optimizer is not None
     optimizer = task.optimizer(model.parameters())
 
     def step() -> float:

@@ -50,7 +50,7 @@ def operations_in_step(make_task: Callable[[], Task]) -> int:
     # The counter does not know the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         eager.step()
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def peak_operations_per_second(size: int = 1536) -> float:

@@ -50,7 +50,7 @@ class Trainer:
                 loss.backward()
                 loss = loss.detach()
             self._optimizer.step()
-        if loss.is_xla:
+        if loss.device.type == "xla":
             torch_pjrt.sync()
         return loss
 

@@ -242,6 +242,6 @@ PJRT_Api make_api() {
 }  // namespace
 
 extern "C" const PJRT_Api* GetPjrtApi() {  // NOLINT(readability-identifier-naming)
-  static const PJRT_Api kApi = make_api();
-  return &kApi;
+  static const PJRT_Api api = make_api();
+  return &api;
 }
