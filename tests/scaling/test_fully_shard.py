@@ -22,7 +22,7 @@ from following import (
     whole,
 )
 from quick import compile_quickly, full_only, on_ranks, run_ranks
-from support import fallbacks, same
+from support import executions, fallbacks, same
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -165,3 +165,47 @@ def scratch_in_layers(frozen):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_only_a_few_layers_are_whole_at_once(frozen):
     assert max(run_ranks(2, scratch_in_layers, frozen=frozen)) < 5
+
+
+@on_ranks(2)
+def test_evaluation_between_steps_sees_the_new_weights():
+    plain, model = Model(), sharded(Model())
+    runs = train(plain, sgd(plain.parameters()), range(2), "cpu")
+    on_device = train(model, sgd(model.parameters()), range(2))
+    for mode, _, _ in zip((torch.no_grad, torch.inference_mode), runs, on_device, strict=True):
+        with mode():
+            same(model(batch(9).to("xla")), plain(batch(9)))
+        model.reshard()
+
+
+def test_a_resized_storage_keeps_what_fits_and_frees_the_rest():
+    x = torch.arange(1024.0).to("xla")
+    x.untyped_storage().resize_(2 * x.nbytes)
+    same(x, torch.arange(1024.0))
+    x.untyped_storage().resize_(8)
+    assert torch.empty(0, device="xla").set_(x.untyped_storage()).tolist() == [0, 1]
+    x.untyped_storage().resize_(x.nbytes)
+    x.fill_(1)
+    torch_pjrt.sync(wait=True)
+    before = torch.xla.memory_allocated()
+    assert x.untyped_storage().resize_(0).nbytes() == 0
+    assert torch.xla.memory_allocated() <= before - x.nbytes
+    with pytest.raises(RuntimeError, match="storage"):
+        (x + 1).cpu()
+    with pytest.raises(RuntimeError, match="at least 0, got -1"):
+        x.untyped_storage().resize_(-1)
+
+
+def test_a_timed_event_waits_for_what_was_recorded():
+    start, end = (torch.xla.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    x = torch.ones(4, device="xla") + 1
+    with torch.xla.stream(torch.xla.Stream()):
+        torch.xla.current_stream().record_event()
+    assert executions() == 0
+    end.record()
+    assert executions() == 1
+    assert start.elapsed_time(end) > 0
+    assert x.tolist() == [2] * 4
+    with pytest.raises(ValueError, match="enable_timing"):
+        start.elapsed_time(torch.xla.Event())
