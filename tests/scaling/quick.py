@@ -4,11 +4,8 @@ import functools
 import os
 
 import pytest
-from support import ranks
+from support import FULL, ranks
 
-from torch_pjrt import settings
-
-FULL = settings.flag("TORCH_PJRT_TEST_FULL", default=False)
 _OPTIONS = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
 ENVIRONMENT = {} if FULL else {"TORCH_PJRT_COMPILE_OPTIONS": _OPTIONS}
 
