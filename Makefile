@@ -38,7 +38,6 @@ test: install
 	$(BIN)/pytest --numprocesses $(WORKERS)
 
 test-full: install
-	$(BIN)/pip install --quiet transformers
 	TORCH_PJRT_TEST_FULL=1 $(BIN)/pytest --numprocesses auto
 
 wheel: install

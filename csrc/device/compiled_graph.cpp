@@ -25,31 +25,6 @@ namespace {
 // rides on a node, where a template for each value would mean a compilation for each.
 constexpr int kMostIntegerVariants = 1;
 
-// Geometry and flags, for making a tensor like another over a given storage.
-struct Shape {
-  Shape(const at::Tensor& tensor, int64_t origin_bytes)
-      : geometry(geometry_of(tensor)),
-        offset_bytes(tensor.storage_offset() * size_of(geometry.dtype) - origin_bytes),
-        conjugated(tensor.is_conj()),
-        negated(tensor.is_neg()) {}
-
-  at::Tensor over(const c10::Storage& storage, int64_t origin_bytes) const {
-    const int64_t size = size_of(geometry.dtype);
-    TORCH_CHECK((origin_bytes + offset_bytes) % size == 0, "a view as ", name_of(geometry.dtype),
-                " must start at a multiple of ", size, " bytes");
-    at::Tensor tensor = tensor_over(storage, geometry);
-    tensor.unsafeGetTensorImpl()->set_storage_offset((origin_bytes + offset_bytes) / size);
-    if (conjugated) tensor._set_conj(true);
-    if (negated) tensor._set_neg(true);
-    return tensor;
-  }
-
-  graph::Geometry geometry;
-  int64_t offset_bytes;
-  bool conjugated;
-  bool negated;
-};
-
 // The array that covers `bytes` of the tensor's storage. A bool array would not keep their bits.
 Type covering(const at::Tensor& tensor, int64_t bytes) {
   const graph::Geometry geometry = geometry_of(tensor);
@@ -86,6 +61,31 @@ void share_version(const at::Tensor& view, const at::Tensor& base) {
 
 }  // namespace
 
+// Geometry and flags, for making a tensor like another over a given storage.
+struct TensorShape {
+  TensorShape(const at::Tensor& tensor, int64_t origin_bytes)
+      : geometry(geometry_of(tensor)),
+        offset_bytes(tensor.storage_offset() * size_of(geometry.dtype) - origin_bytes),
+        conjugated(tensor.is_conj()),
+        negated(tensor.is_neg()) {}
+
+  at::Tensor over(const c10::Storage& storage, int64_t origin_bytes) const {
+    const int64_t size = size_of(geometry.dtype);
+    TORCH_CHECK((origin_bytes + offset_bytes) % size == 0, "a view as ", name_of(geometry.dtype),
+                " must start at a multiple of ", size, " bytes");
+    at::Tensor tensor = tensor_over(storage, geometry);
+    tensor.unsafeGetTensorImpl()->set_storage_offset((origin_bytes + offset_bytes) / size);
+    if (conjugated) tensor._set_conj(true);
+    if (negated) tensor._set_neg(true);
+    return tensor;
+  }
+
+  graph::Geometry geometry;
+  int64_t offset_bytes;
+  bool conjugated;
+  bool negated;
+};
+
 struct CompiledGraph::Layout {
   struct Window {
     size_t argument;  // The first that lies in it.
@@ -111,7 +111,7 @@ struct CompiledGraph::Layout {
 struct CompiledGraph::Plan {
   struct View {
     size_t storage;
-    Shape shape;
+    TensorShape shape;
     bool is_tracked;
   };
   struct Argument {
@@ -226,7 +226,7 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
     if (tensor.is_xla()) {
       const size_t window = layout.window_of_argument[i];
       stand_ins[i] =
-          Shape(tensor, layout.origin_bytes(window, arguments)).over(storages[window], 0);
+          TensorShape(tensor, layout.origin_bytes(window, arguments)).over(storages[window], 0);
     } else {
       stand_ins[i] = new_tensor(geometry_of(tensor));
       capture.add_scalar(storage_of(stand_ins[i].toTensor()), geometry_of(tensor).dtype);
@@ -276,7 +276,7 @@ std::shared_ptr<const CompiledGraph::Plan> CompiledGraph::make_plan(const Values
                                                  }) -
                             storages.begin();
       plan->outputs.emplace_back(Plan::View{
-          number, Shape(tensor, 0),
+          number, TensorShape(tensor, 0),
           tracks_views_ && !c10::InferenceMode::is_enabled() && is_tracked_view(tensor, *outputs)});
       if (number < storages.size()) continue;
       const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
