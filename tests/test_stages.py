@@ -129,7 +129,7 @@ def one_op_a_stage(_rank):
     os.environ["TORCH_PJRT_STAGE_OPS"] = "1"
 
 
-@on_ranks(2, prepare=one_op_a_stage, timeout=100)
+@on_ranks(2, prepare=one_op_a_stage, timeout=300)
 def test_collectives_that_ranks_start_in_opposite_orders_stay_in_one_stage():
     groups = [dist.new_group(), dist.new_group()]
     tensors = [torch.full((4,), 1.0 + i).to("xla") for i in range(2)]

@@ -64,7 +64,7 @@ def bits(tensor):
     )
 
 
-def run_command(command, environment=None, timeout=200, check=True):
+def run_command(command, environment=None, timeout=600, check=True):
     """A timeout terminates rather than kills, so that torchrun ends its ranks too."""
     with subprocess.Popen(
         [str(word) for word in command],

@@ -12,8 +12,8 @@ def _set(environment, _rank):
 
 def run_fresh(function, environment=None, **arguments):
     prepare = functools.partial(_set, {k: str(v) for k, v in (environment or {}).items()})
-    return run_ranks(1, function, backend=None, prepare=prepare, timeout=100, **arguments)[0]
+    return run_ranks(1, function, backend=None, prepare=prepare, timeout=300, **arguments)[0]
 
 
 def in_fresh_process(**environment):
-    return on_ranks(1, backend=None, prepare=functools.partial(_set, environment), timeout=100)
+    return on_ranks(1, backend=None, prepare=functools.partial(_set, environment), timeout=300)

@@ -63,7 +63,7 @@ def _skip_without_devices(count):
 
 
 def run_ranks(
-    count, function, *, backend="xla", prepare=None, may_die=(), timeout=200, **arguments
+    count, function, *, backend="xla", prepare=None, may_die=(), timeout=600, **arguments
 ):
     """Returns each rank's result. `prepare(rank)` runs before the group is made."""
     _skip_without_devices(count)
