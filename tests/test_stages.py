@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from support import address, bits, compilations, counter, executions, same, settle
+from support import QUICK, address, bits, compilations, counter, executions, same, settle
 from support.fresh import in_fresh_process, run_fresh
 from support.random_programs import Generator, apply
 from support.ranks import on_ranks
@@ -14,11 +14,9 @@ from torch import nn
 
 import torch_pjrt
 
-QUICK = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
-
 
 def in_stages_of(ops):
-    return in_fresh_process(TORCH_PJRT_STAGE_OPS=str(ops), TORCH_PJRT_COMPILE_OPTIONS=QUICK)
+    return in_fresh_process(TORCH_PJRT_STAGE_OPS=str(ops), **QUICK)
 
 
 def stages():
@@ -70,9 +68,8 @@ def train_layers(depth, compiles):
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["lazy", "compiled"])
 def test_more_layers_compile_no_more_stages(compiles):
-    quick = {"TORCH_PJRT_COMPILE_OPTIONS": QUICK}
     (few, few_shared), (many, many_shared) = (
-        run_fresh(train_layers, quick, depth=depth, compiles=compiles) for depth in (4, 9)
+        run_fresh(train_layers, QUICK, depth=depth, compiles=compiles) for depth in (4, 9)
     )
     assert 0 < many <= few
     assert many_shared > few_shared + 10

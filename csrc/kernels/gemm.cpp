@@ -12,6 +12,8 @@ constexpr int64_t kMostRows = 24 * kBlockRows;
 
 constexpr int64_t kLine = 64 / sizeof(float);
 constexpr int64_t kTermsPerFetch = 4;
+// A panel is larger than the first-level cache, so it is fetched this far ahead.
+constexpr int64_t kTermsAhead = 8;
 
 using Eight = float __attribute__((vector_size(32), aligned(4)));
 using Sixteen = float __attribute__((vector_size(64), aligned(4)));
@@ -46,6 +48,8 @@ template <typename Vector, int kVectors>
         sums[i][j] += lefts[i][at] * *reinterpret_cast<const Vector*>(right + j * kLanes);
       }
     }
+    for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
+      __builtin_prefetch(right + kTermsAhead * kPanel + j);
     right += kPanel;
   };
   const auto add_terms_fetching = [&](const float* line) __attribute__((always_inline)) {

@@ -29,10 +29,9 @@ inline float* floats(const pjrt::HostArray& array) { return static_cast<float*>(
   const float rounded = x * std::numbers::log2e_v<float> + kRounder;
   const float twos = rounded - kRounder;
   const float rest = x - twos * 0.693359375F + twos * 2.12194440e-4F;
-  float series = 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = series * rest + term;
-  }
+  // Written out, since GCC does not always unroll a loop over the terms in time to vectorize.
+  const float high = ((rest * (1.0F / 5040) + 1.0F / 720) * rest + 1.0F / 120) * rest + 1.0F / 24;
+  const float series = (((high * rest + 1.0F / 6) * rest + 0.5F) * rest + 1) * rest + 1;
   const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23);
   const float bounded = x > 88.37F ? HUGE_VALF : series * power;
   return x < -87.3F ? 0 : bounded;

@@ -10,6 +10,8 @@
 
 namespace torch_pjrt::python {
 
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
 void bind_devices(pybind11::module_& module);
 void bind_export(pybind11::module_& module);
 void bind_debugging(pybind11::module_& module);

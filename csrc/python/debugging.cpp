@@ -17,7 +17,6 @@ namespace torch_pjrt::python {
 namespace {
 
 using graph::Runtime;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 struct FindingListener {
   std::vector<std::tuple<std::string, std::string, std::string, int>> finish() {

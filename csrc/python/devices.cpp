@@ -15,7 +15,6 @@ namespace torch_pjrt::python {
 namespace {
 
 using graph::Runtime;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 template <typename T>
 T field(const py::handle& record, const char* name) {

@@ -10,7 +10,6 @@ namespace py = pybind11;
 namespace torch_pjrt::python {
 
 void bind_export(py::module_& module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
   py::class_<device::Exported>(module, "Exported")
       .def_readonly("stablehlo", &device::Exported::stablehlo)
       .def_readonly("constants", &device::Exported::constants)

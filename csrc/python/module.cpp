@@ -26,8 +26,9 @@ namespace py = pybind11;
 namespace torch_pjrt {
 namespace {
 
+using python::WithoutGil;
+
 using graph::Runtime;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 py::dict by_name(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
   py::dict values;

@@ -8,7 +8,6 @@
 namespace torch_pjrt::python {
 
 void bind_sharding(pybind11::module_& module) {
-  using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
   module.def("resize_storage", device::resize_storage, WithoutGil());
   module.def(
       "hold_collectives_for",

@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from torch_pjrt import _C, plugin, ranks, stores
 from torch_pjrt.stores import attempt, job_store
 
-__all__ = ["attempt", "group_of", "job_store", "make_group", "register"]
+__all__ = ["attempt", "gather_bytes", "group_of", "job_store", "make_group", "register"]
 
 # By their members, and then by rank.
 _own_groups = ranks.per_launch(dict[tuple[int, ...], dict[int, dist.ProcessGroup]])
@@ -116,3 +116,14 @@ def group_of(members: Sequence[int]) -> dist.ProcessGroup:
     except RuntimeError:  # New, or forgotten with all the others by destroy_process_group.
         c10d._register_process_group(group.group_name, group)
     return group
+
+
+def gather_bytes(members: Sequence[int], payload: bytes) -> list[bytes]:
+    """Every member's payload, whatever its size."""
+    group = group_of(members)
+    sizes = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in members]
+    group.allgather([sizes], [torch.tensor([len(payload)], device="cpu")]).wait()
+    parts = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
+    parts[group.rank()].numpy()[:] = memoryview(payload)
+    group.allgather([parts], [parts[group.rank()]]).wait()
+    return [part.numpy().tobytes() for part in parts]

@@ -1,19 +1,16 @@
-"""Launching ranks on a budget. Only `make test-full` has XLA optimize their programs."""
+"""Launching ranks on a budget."""
 
 import functools
 import os
 
 import pytest
-from support import FULL, ranks
-
-_OPTIONS = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
-ENVIRONMENT = {} if FULL else {"TORCH_PJRT_COMPILE_OPTIONS": _OPTIONS}
+from support import FULL, QUICK, ranks
 
 full_only = pytest.mark.skipif(not FULL, reason="only `make test-full` has the time")
 
 
 def compile_quickly(_rank):
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(QUICK)
 
 
 on_ranks = functools.partial(ranks.on_ranks, prepare=compile_quickly)

@@ -17,6 +17,10 @@ __all__ = ["address"]
 
 ROOT = Path(__file__).parents[2]
 FULL = settings.flag("TORCH_PJRT_TEST_FULL")
+#: Variables for a process whose test is not about XLA's code, which it then compiles much sooner.
+#: Only `make test-full` has XLA optimize those programs too.
+_UNOPTIMIZED = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
+QUICK = {} if FULL else {"TORCH_PJRT_COMPILE_OPTIONS": _UNOPTIMIZED}
 
 
 def settle():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_pjrt import distributed, steps
 from torch_pjrt._import_hook import after_library_import
 
 
@@ -39,13 +40,13 @@ def _start_from_the_first_ranks_weights(module: ModuleType) -> None:
         evaluation_mode: bool = False,
     ) -> Any:
         model = prepare(self, model, device_placement, evaluation_mode)
-        if self.distributed_type == "XLA" and self.num_processes > 1 and not evaluation_mode:
-            from torch_xla.core.xla_model import broadcast_master_param
-
-            if {(type(p), p.device.type) for p in model.parameters()} == {
-                (torch.nn.Parameter, "xla")
-            }:
-                broadcast_master_param(model)
+        if self.distributed_type != "XLA" or self.num_processes == 1 or evaluation_mode:
+            return model
+        if {(type(p), p.device.type) for p in model.parameters()} == {(torch.nn.Parameter, "xla")}:
+            world = distributed.group_of(range(self.num_processes))
+            for tensor in (*model.parameters(), *model.buffers()):
+                world.broadcast(tensor.detach(), 0).wait()
+            steps.end_step("Accelerate prepared a model")
         return model
 
     module.Accelerator.prepare_model = prepare_model

@@ -2,6 +2,7 @@
 no other: `accelerator="auto"` chooses what it did before this package was installed."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from torch_pjrt import plugin, ranks
+from torch_pjrt import distributed, plugin, ranks, steps
 from torch_pjrt._import_hook import after_library_import
 
 
@@ -83,11 +84,13 @@ def _broadcast_objects_of_any_size(module: ModuleType) -> None:
     broadcast_tensor = strategy.broadcast
 
     def broadcast(self: Any, obj: Any, src: int = 0) -> Any:
-        from torch_xla.core.xla_model import mesh_reduce
-
         if not self._launched or isinstance(obj, torch.Tensor):
             return broadcast_tensor(self, obj, src)
-        return mesh_reduce("broadcast", obj if self.global_rank == src else None, lambda x: x[src])
+        steps.end_step("Lightning broadcast an object")
+        saved = io.BytesIO()
+        torch.save(obj if self.global_rank == src else None, saved)
+        payload = distributed.gather_bytes(range(ranks.world_size()), saved.getvalue())[src]
+        return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
 
     strategy.broadcast = broadcast
 

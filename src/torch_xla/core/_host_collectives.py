@@ -22,13 +22,7 @@ def xla_rendezvous(
     if not isinstance(payload, bytes):
         raise TypeError(f"rendezvous: expected bytes, got {type(payload).__name__}")
     _steps.end_step("the ranks met at a rendezvous")
-    group = distributed.group_of(world)
-    sizes = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in world]
-    group.allgather([sizes], [torch.tensor([len(payload)], device="cpu")]).wait()
-    parts = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
-    parts[group.rank()].numpy()[:] = memoryview(payload)
-    group.allgather([parts], [parts[group.rank()]]).wait()
-    return [part.numpy().tobytes() for part in parts]
+    return distributed.gather_bytes(world, payload)
 
 
 def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:
