@@ -24,8 +24,10 @@ void spin_until(const Condition& done) {
 
 }  // namespace
 
-Launcher::Launcher(int device, Task on_idle, Task on_waiting)
-    : on_idle_(std::move(on_idle)), on_waiting_(std::move(on_waiting)) {
+Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting)
+    : has_spare_core_(has_spare_core),
+      on_idle_(std::move(on_idle)),
+      on_waiting_(std::move(on_waiting)) {
   std::thread([this, device] {
     current_device = device;
     serve();
@@ -53,7 +55,8 @@ void Launcher::wait_for_all_but(uint64_t count) {
 void Launcher::wait_until(const std::function<bool()>& done) {
   if (done()) return;
   const ScopedSpan span(Row::kThisThread, "wait for the device");
-  spin_until(done);
+  // On one core, spinning would crowd some rank's launcher off its own.
+  if (has_spare_core_) spin_until(done);
   while (!done()) {
     std::unique_lock lock(mutex_);
     if (has_progress_.wait_for(lock, kTick, done)) return;

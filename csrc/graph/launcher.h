@@ -16,7 +16,7 @@ class Launcher {
 
   // `on_idle` runs on the launcher a few times a second while it has no task. `on_waiting` runs as
   // often on each thread that waits for it, and may throw to end the wait.
-  Launcher(int device, Task on_idle, Task on_waiting);
+  Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting);
   // The thread is never joined: it may be inside the plugin when the process exits.
   ~Launcher() = delete;
 
@@ -36,6 +36,7 @@ class Launcher {
  private:
   [[noreturn]] void serve();
 
+  bool has_spare_core_;
   Task on_idle_;
   Task on_waiting_;
   std::mutex mutex_;

@@ -120,7 +120,7 @@ Runtime::Runtime(int device, const Started& started, const Setup& setup)
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
   };
-  launcher_ = new Launcher(device, on_idle, immortal<Host>().check_interrupt);
+  launcher_ = new Launcher(device, setup.has_spare_core, on_idle, immortal<Host>().check_interrupt);
 }
 
 bool Runtime::lacks(DType dtype) const { return std::ranges::count(missing_dtypes_, dtype) != 0; }

@@ -30,6 +30,8 @@ struct Setup {
   size_t cached_programs = 0;
   std::optional<DiskCache> disk_cache;
   bool donates = true;
+  // Whether this process has more than one core to itself.
+  bool has_spare_core = true;
   ObserverFactory make_observer;
 };
 

@@ -48,6 +48,7 @@ graph::Setup setup_of(const py::handle& chosen) {
       .cached_programs = field<size_t>(chosen, "cached_programs"),
       .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
       .donates = field<bool>(chosen, "donates"),
+      .has_spare_core = field<bool>(chosen, "has_spare_core"),
       .make_observer = observer_factory(debugging)};
   if (const py::object store = chosen.attr("store"); !store.is_none()) {
     setup.store = distributed::key_values_at(store.cast<c10::intrusive_ptr<c10d::Store>>());

@@ -117,6 +117,7 @@ void Operation::plan(const std::byte* input, std::byte* output) {
 bool Operation::advance(const Links& links) {
   Phase& phase = phases_.front();
   bool moved = false;
+  size_t most_sent = 0;
   for (int64_t peer = 0; peer < std::ssize(links); ++peer) {
     if (peer == rank_) continue;
     Link& link = *links[peer];
@@ -126,11 +127,12 @@ bool Operation::advance(const Links& links) {
     phase.outgoing[peer] = phase.outgoing[peer].subspan(sent);
     phase.incoming[peer] = phase.incoming[peer].subspan(got);
     moved |= sent + got != 0;
+    most_sent = std::max(most_sent, sent);
   }
   moved |= reduce_arrived(phase, links);
-  // This rank's own share is copied when there is nothing better to do.
-  if (std::span<std::byte>& own = phase.incoming[rank_]; !moved && !own.empty()) {
-    const size_t count = std::min(own.size(), size_t{256} << 10);
+  // This rank's own share is copied while sending has it in the cache, or when nothing else moves.
+  if (std::span<std::byte>& own = phase.incoming[rank_]; !own.empty()) {
+    const size_t count = std::min(own.size(), moved ? most_sent : size_t{16} << 10);
     if (own.data() != phase.outgoing[rank_].data()) {
       std::memcpy(own.data(), phase.outgoing[rank_].data(), count);
     }

@@ -38,12 +38,20 @@ WIDEST_VECTORS void fold(Sources sources, std::span<std::byte> out, Combine comb
   const size_t count = out.size() / sizeof(Stored);
   const auto source = [&](size_t rank) { return reinterpret_cast<const Stored*>(sources[rank]); };
   auto* results = reinterpret_cast<Stored*>(out.data());
+  if (sources.size() == 2) {
+    const Stored* first = source(0);
+    const Stored* second = source(1);
+    // The result is in a source's very place, or apart from both.
+#pragma GCC ivdep
+    for (size_t i = 0; i < count; ++i)
+      results[i] = Stored(finish(Math(combine(Math(first[i]), Math(second[i])))));
+    return;
+  }
   std::array<Math, kBlock> sums;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   for (size_t start = 0; start < count; start += kBlock) {
     const size_t length = std::min(kBlock, count - start);
     const Stored* first = source(0) + start;
     if (sources.size() == 1) {
-      // sign.
       // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers, and keep their sign.
       for (size_t i = 0; i < length; ++i) sums[i] = Math(first[i]);
     } else {

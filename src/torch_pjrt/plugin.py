@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     cached_programs: int
     disk_cache: disk_cache.DiskCache | None
     donates: bool
+    has_spare_core: bool
     debugging: debugging.Debugging
 
 
@@ -116,6 +117,7 @@ def choose() -> Setup:
         cached_programs=settings.cached_programs() or 1024,
         disk_cache=disk_cache.choose(path),
         donates=settings.donation(),
+        has_spare_core=ranks.cores_per_process() > 1,
         debugging=debugging.choose(),
     )
 
