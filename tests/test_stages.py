@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from support import QUICK, address, bits, compilations, counter, executions, same, settle
+from support import address, bits, compilations, counter, executions, same, settle
 from support.fresh import in_fresh_process, run_fresh
 from support.random_programs import Generator, apply
 from support.ranks import on_ranks
@@ -16,7 +16,7 @@ import torch_pjrt
 
 
 def in_stages_of(ops):
-    return in_fresh_process(TORCH_PJRT_STAGE_OPS=str(ops), **QUICK)
+    return in_fresh_process(TORCH_PJRT_STAGE_OPS=str(ops))
 
 
 def stages():
@@ -69,7 +69,7 @@ def train_layers(depth, compiles):
 @pytest.mark.parametrize("compiles", [False, True], ids=["lazy", "compiled"])
 def test_more_layers_compile_no_more_stages(compiles):
     (few, few_shared), (many, many_shared) = (
-        run_fresh(train_layers, QUICK, depth=depth, compiles=compiles) for depth in (4, 9)
+        run_fresh(train_layers, depth=depth, compiles=compiles) for depth in (4, 9)
     )
     assert 0 < many <= few
     assert many_shared > few_shared + 10

@@ -101,7 +101,8 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
   const auto choice = static_cast<at::SDPBackend>(
       at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped));
   const bool alike = key.dtype() == query.dtype() && value.dtype() == query.dtype();
-  if (choice != at::SDPBackend::flash_attention || !alike || query.sym_numel() == 0) {
+  if (choice != at::SDPBackend::flash_attention || !alike || query.dim() != 4 ||
+      query.sym_numel() == 0) {
     return at::native::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale,
                                                     grouped);
   }

@@ -195,6 +195,19 @@ WorkPtr Backend::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptio
   return finished_work(OpType::GATHER, list);
 }
 
+#if TORCH_PJRT_HAS_GATHER_SINGLE
+WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                               const c10d::GatherOptions& options) {
+  check_rank("gather", options.rootRank);
+  const bool is_root = options.rootRank == rank_;
+  const Tensors written = is_root ? Tensors{output} : Tensors();
+  const Dims shares = is_root ? even_shares("gather", output, input) : Dims(size_, input.numel());
+  communicator_->run({.kind = Kind::kGather, .root = options.rootRank, .counts = shares}, input,
+                     written);
+  return finished_work(OpType::GATHER, written);
+}
+#endif
+
 WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) {
   const at::Tensor& output = only("scatter", outputs);
   check_rank("scatter", options.rootRank);

@@ -4,6 +4,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "distributed/backend.h"
+
 namespace torch_pjrt::distributed {
 namespace {
 
@@ -73,6 +75,13 @@ Work gather(const Lists& outputs, const List& inputs, Group group, int64_t root,
   return backend(group)->gather(lvalue(Lists(outputs)), lvalue(inputs.vec()),
                                 {root, Timeout(timeout), async});
 }
+
+#if TORCH_PJRT_HAS_GATHER_SINGLE
+std::tuple<at::Tensor, Work> gather_single(at::Tensor& output, at::Tensor& input, Group group,
+                                           int64_t root, bool async, int64_t timeout) {
+  return {output, backend(group)->gather_single(output, input, {root, Timeout(timeout), async})};
+}
+#endif
 
 std::tuple<Tensors, Work> scatter(const List& outputs, const Lists& inputs, Group group,
                                   int64_t root, bool async, int64_t timeout) {
@@ -152,6 +161,9 @@ TORCH_LIBRARY_IMPL(c10d, XLA, library) {
   library.impl("allgather_coalesced_", allgather_coalesced);
   library.impl("allgather_into_tensor_coalesced_", allgather_into_tensor_coalesced);
   library.impl("gather_", gather);
+#if TORCH_PJRT_HAS_GATHER_SINGLE
+  library.impl("gather_into_tensor_", gather_single);
+#endif
   library.impl("scatter_", scatter);
   library.impl("reduce_scatter_", reduce_scatter);
   library.impl("_reduce_scatter_base_", reduce_scatter_base);

@@ -29,11 +29,10 @@ Op cross_distances(Call& call) {
 }
 
 Op cross_distances_backward(Call& call) {
-  if (call.type_of("grad").numel() == 0) return call.builder().integer(0);
+  if (call.type_of(0).numel() == 0) return call.builder().integer(0);
   const Op difference = differences(call.widened("x1"), call.widened("x2"));
-  return sum_of(
-      through_norm(difference, call.widened("grad"), call.widened("cdist"), call.number("p")),
-      {difference.rank() - 2});
+  return sum_of(through_norm(difference, call.widened(0), call.widened("cdist"), call.number("p")),
+                {difference.rank() - 2});
 }
 
 // The two rows of each pair, in the order of the upper triangle.
@@ -57,7 +56,7 @@ Op pair_distances_backward(Call& call) {
   const Op x = call.widened("self");
   const Pairs pairs(x);
   const Op grad =
-      through_norm(pairs.difference, call.widened("grad"), call.widened("pdist"), call.number("p"));
+      through_norm(pairs.difference, call.widened(0), call.widened("pdist"), call.number("p"));
   const Op pushed =
       scattered_along(full(call.builder(), x.type(), 0), 0, pairs.first, grad, std::plus<>());
   return scattered_along(pushed, 0, pairs.second, -grad, std::plus<>());

@@ -25,7 +25,7 @@ FALLS_BACK = {
         linalg.lstsq.grad_oriented linalg.norm linalg.norm.subgradients_at_zero""",
     "LAPACK's eigenvalues, likewise": """
         linalg.eig linalg.eigvals linalg.eigh linalg.eigvalsh linalg.matrix_rank.hermitian
-        linalg.pinv.hermitian""",
+        linalg.pinv.hermitian linalg.matrix_sqrth linalg.polar""",
     "The steps depend on the data": """
         linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve matrix_exp igamma igammac""",
     "With `dim` only": "unique unique_consecutive",

@@ -1,7 +1,9 @@
+import pytest
 import report
 import torch
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it counts 2.13's op_db")
 def test_the_page_of_operators_is_current():
     assert report.PAGE.read_text() == report.page(), "run `make operators`"
 

@@ -9,7 +9,7 @@ DOCTOR = [sys.executable, "-m", "torch_pjrt", "doctor"]
 def test_the_doctor_describes_and_checks_a_sound_installation():
     done = run_command(DOCTOR, {"XLA_SYNC_WAIT": "1"})
     for words in (
-        f"torch {torch.__version__}",
+        f"torch {torch.__version__.partition('+')[0]}",
         "XLA_SYNC_WAIT=1",
         "xla_cpu_pjrt.so",
         "xla:0 is a cpu device",

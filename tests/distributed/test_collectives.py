@@ -210,6 +210,12 @@ def test_rooted_and_uneven_forms(device):
     dist.scatter(share, gathered[::-1] if gathered else None, 1)
     same((x, share), (everyone().sum(0) if rank == 2 else of(rank), of(2 - rank)))
 
+    if hasattr(dist, "gather_single"):  # From torch 2.14 on.
+        (joined,) = blanks(6 * WORLD)
+        dist.gather_single(own(), joined if rank == 2 else None, 2)
+        if rank == 2:
+            same(joined, everyone().flatten())
+
     uneven = blanks(0, 1, 2)
     dist.all_gather(uneven, own(rank))
     same(uneven, [of(r, r) for r in range(WORLD)])

@@ -27,7 +27,7 @@ def test_gloo_may_serve_the_cpu():
     check_all_reduce(device="cpu")
     check_all_reduce()
     dist.barrier()
-    assert dist.group.WORLD.name() == "gloo"
+    assert dist.group.WORLD.name() == ("gloo" if torch.__version__ < "2.14" else "custom")
     assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from following import STEPS, Block, Model, adamw, check_follows, clip, reference, sgd, train
-from quick import on_ranks, run_ranks
 from support import run_command, same
+from support.ranks import on_ranks, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard

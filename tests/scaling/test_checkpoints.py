@@ -3,8 +3,8 @@
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from following import STEPS, Model, adamw, reference, sharded, tensor_parallel, train
-from quick import run_ranks
 from support import fallbacks, same
+from support.ranks import run_ranks
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,

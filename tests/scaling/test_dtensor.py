@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from following import Model, adamw, check_follows, reference, sgd, tensor_parallel, whole
-from quick import full_only, on_ranks
-from support import executions, fallbacks, same
+from support import executions, fallbacks, full_only, same
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from following import SETTLED
-from quick import full_only, run_ranks
-from support import ROOT, compilations
+from support import ROOT, compilations, full_only
+from support.ranks import run_ranks
 from torch.distributed.checkpoint import filesystem
 from torch.multiprocessing import ProcessExitedException
 from torch.optim.optimizer import register_optimizer_step_post_hook

@@ -21,8 +21,8 @@ from following import (
     train,
     whole,
 )
-from quick import compile_quickly, full_only, on_ranks, run_ranks
-from support import executions, fallbacks, same
+from support import executions, fallbacks, full_only, same
+from support.ranks import on_ranks, run_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -106,7 +106,6 @@ def test_compiled_as_a_whole():
 
 
 def _without_kernels(rank):
-    compile_quickly(rank)
     os.environ["TORCH_PJRT_CPU_KERNELS"] = "0"
 
 

@@ -8,8 +8,8 @@ import os
 import pytest
 import torch
 from following import SETTLED, WORDS, Model, batch, sgd
-from quick import full_only, run_ranks
-from support import compilations, executions, fallbacks, same
+from support import compilations, executions, fallbacks, full_only, same
+from support.ranks import run_ranks
 
 import torch_pjrt
 

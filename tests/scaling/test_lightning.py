@@ -6,8 +6,16 @@ from pathlib import Path
 
 import torch
 from following import SETTLED, STEPS, Model, batch, reference, sgd
-from quick import full_only
-from support import QUICK, ROOT, compilations, executions, fallbacks, run_command, same, torchrun
+from support import (
+    ROOT,
+    compilations,
+    executions,
+    fallbacks,
+    full_only,
+    run_command,
+    same,
+    torchrun,
+)
 
 
 def loader(ranks):
@@ -118,7 +126,7 @@ def run_in(folder, function, ranks=None):
     """In a plain process, since the ranks of run_ranks count as launched already."""
     code = f"import os, {__name__} as m; os.chdir({str(folder)!r}); m.{function.__name__}()"
     paths = f"{ROOT / 'tests'}:{Path(__file__).parent}"
-    command, environment = [sys.executable, "-c", code], QUICK | {"PYTHONPATH": paths}
+    command, environment = [sys.executable, "-c", code], {"PYTHONPATH": paths}
     if ranks:
         torchrun(ranks, "--no-python", *command, environment=environment)
     else:

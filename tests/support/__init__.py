@@ -6,21 +6,25 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_pjrt
-from torch_pjrt import metrics, settings
+from torch_pjrt import metrics, plugin, settings
 from torch_xla._XLAC import _unsafe_buffer_pointer as address
 
 __all__ = ["address"]
 
 ROOT = Path(__file__).parents[2]
 FULL = settings.flag("TORCH_PJRT_TEST_FULL")
-#: Variables for a process whose test is not about XLA's code, which it then compiles much sooner.
-#: Only `make test-full` has XLA optimize those programs too.
+full_only = pytest.mark.skipif(not FULL, reason="only `make test-full` has the time")
 _UNOPTIMIZED = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
-QUICK = {} if FULL else {"TORCH_PJRT_COMPILE_OPTIONS": _UNOPTIMIZED}
+#: Variables for each process that a test starts. XLA's passes run as ever, but it takes no time
+#: over the machine code. Pytest's own processes do have that optimized, as do all in a full run.
+QUICK = (
+    {} if FULL or plugin.device_type() != "CPU" else {"TORCH_PJRT_COMPILE_OPTIONS": _UNOPTIMIZED}
+)
 
 
 def settle():
@@ -72,7 +76,7 @@ def run_command(command, environment=None, timeout=600, check=True):
     """A timeout terminates rather than kills, so that torchrun ends its ranks too."""
     with subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | (environment or {}),
+        env=os.environ | QUICK | (environment or {}),
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

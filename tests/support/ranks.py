@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support import QUICK
 from torch_pjrt import plugin, steps, stores, threads
 
 # Forking from a process that has imported torch, but not used the device, saves seconds a rank.
@@ -73,7 +74,8 @@ def run_ranks(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         replies = []
         for rank in range(processes):
-            environment = extra_environment | {
+            environment = QUICK | extra_environment
+            environment |= {
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank),
                 "WORLD_SIZE": str(processes),

@@ -24,7 +24,7 @@ def apply() -> None:
 
 
 def _keep_a_default_backend() -> None:
-    """Once any backend is registered, a group of "cpu:gloo,..." is left without its default."""
+    """Once any backend is registered, torch 2.13 leaves "cpu:gloo,..." without its default."""
     make_group = dist.distributed_c10d._new_process_group_helper
 
     @functools.wraps(make_group)
