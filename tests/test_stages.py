@@ -51,7 +51,7 @@ def train_layers(depth, compiles):
     reference = nn.Sequential(*(copy.deepcopy(layer) for _ in range(depth)))
     for parameter in reference.parameters():
         nn.init.normal_(parameter, std=0.3)
-    model, x = copy.deepcopy(reference).to("xla"), torch.randn(2, 5, 16)
+    model, x = copy.deepcopy(reference).to("xla"), torch.randn(200, 5, 16)
     forward = torch.compile(model, backend="openxla") if compiles else model
     for each, function, data in ((reference, reference, x), (model, forward, x.to("xla"))):
         optimizer = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9)
@@ -75,14 +75,27 @@ def test_more_layers_compile_no_more_stages(compiles):
     assert many_shared > few_shared + 10
 
 
+@in_stages_of(24)
+def test_repeats_over_small_arrays_are_launched_a_few_at_a_time():
+    counts = []
+    for size in (8, 128):
+        x = torch.eye(size).to("xla")
+        settle()
+        for _ in range(24):
+            x = (x.flip(0) @ x.flip(1)).abs() + x - x
+        same(x, torch.eye(size))
+        counts.append(stages())
+    assert 2 <= counts[0] <= counts[1] / 3
+
+
 @in_stages_of(4)
 def test_state_that_several_stages_update_keeps_its_buffer():
-    total, x = torch.zeros(50, 50).to("xla"), torch.eye(50).to("xla")
+    total, x = torch.zeros(128, 128).to("xla"), torch.eye(128).to("xla")
     before = address(total)
     settle()
     for _ in range(10):
-        total += ((x @ x).sum(0, keepdim=True) @ x).expand(50, 50)
-    same(total, torch.full((50, 50), 10.0))
+        total += ((x @ x).sum(0, keepdim=True) @ x).expand(128, 128)
+    same(total, torch.full((128, 128), 10.0))
     assert (address(total), counter("DonatedInputs"), executions()) == (before, 1, 1)
     assert stages() >= 10
 

@@ -15,6 +15,8 @@ constexpr size_t kNearby = 32;
 // A period is suspected wherever so many nodes in a row have been seen before.
 constexpr size_t kClue = 4;
 constexpr size_t kMostSuspects = 16;
+// Repeats that are launched together are compiled together, so only a few are.
+constexpr size_t kMostTurns = 6;
 
 // For each result, the first and the last node that reads it.
 struct Readers {
@@ -88,7 +90,8 @@ std::vector<bool> forbidden_positions(const Graph& graph, const Readers& readers
 class Divider {
  public:
   Divider(const Graph& graph, const Readers& readers, size_t longest)
-      : fingerprints_(fingerprints_of(graph)),
+      : graph_(graph),
+        fingerprints_(fingerprints_of(graph)),
         costs_(costs_of(graph, readers)),
         longest_(longest),
         shortest_(std::max<size_t>(longest / 12, 1)) {}
@@ -96,7 +99,7 @@ class Divider {
   // Appends the boundaries after `begin`, up to and with `end`.
   void divide(size_t begin, size_t end, std::vector<size_t>& boundaries) const {
     if (begin == end) return;
-    const Repeat repeat = best_repeat(begin, end);
+    Repeat repeat = best_repeat(begin, end);
     if (repeat.count < 2) {
       // From the left, so that cuts which start alike, as the first two steps do, share stages.
       while (end - begin > longest_) {
@@ -110,6 +113,8 @@ class Divider {
     if (repeat.period > longest_) {
       divide(repeat.start, repeat.start + repeat.period, within);
     } else {
+      const size_t turns = turns_in_stage(repeat);
+      repeat = {repeat.start, repeat.period * turns, repeat.count / turns};
       within = {repeat.start + repeat.period};
     }
     for (size_t i = 0; i < repeat.count; ++i) {
@@ -126,6 +131,17 @@ class Divider {
     size_t period = 0;
     size_t count = 0;
   };
+
+  // A turn over small arrays takes less time than its launch.
+  size_t turns_in_stage(const Repeat& repeat) const {
+    int64_t excess = 0;
+    for (const Node& node : std::span(graph_.nodes).subspan(repeat.start, repeat.period)) {
+      for (const Geometry& result : node.pattern->results)
+        excess += result.stored.bytes() - kBytesPerArray;
+    }
+    const size_t room = std::min(repeat.count / 3, 2 * longest_ / repeat.period);
+    return excess > 0 ? 1 : std::clamp<size_t>(room, 1, kMostTurns);
+  }
 
   // Both ends are included.
   size_t cheapest(size_t first, size_t last, size_t shift = 0) const {
@@ -169,6 +185,7 @@ class Divider {
     return best;
   }
 
+  const Graph& graph_;
   std::vector<uint64_t> fingerprints_;
   std::vector<int64_t> costs_;
   size_t longest_;

@@ -207,13 +207,25 @@ class Convolution {
         ++image;
       }
     }
+    // Between these shifts, every group is one vector.
+    int64_t lowest = INT64_MIN;
+    int64_t highest = INT64_MAX;
+    for (const Group& group : std::span(groups).first(count)) {
+      const auto shifts = static_cast<int64_t>(group.second_half == 0 ? group.shifts : 0);
+      lowest = std::max(lowest, group.least_shift);
+      highest = std::min(highest, group.least_shift + shifts - 1);
+    }
     float* const data = input.data;
     for (int64_t i = 0, channel = some_rows.start / weight.plane,
                  tap = some_rows.start % weight.plane;
          i < some_rows.size; ++i) {
       const int64_t shift = channel * input.plane + tap_offsets_[tap];
       const int32_t* const masks = &inside_[tap * pixels];
-      for (int64_t g = 0; g < count; ++g) {
+      const int64_t unchecked = shift >= lowest && shift <= highest ? count : 0;
+#pragma GCC unroll 4
+      for (int64_t g = 0; g < unchecked; ++g)
+        mover.adjacent(i, g * kGroup, data + (groups[g].first + shift), masks + groups[g].pixel);
+      for (int64_t g = unchecked; g < count; ++g) {
         const Group& group = groups[g];
         const int32_t* const inside = masks + group.pixel;
         if (static_cast<uint64_t>(shift - group.least_shift) < group.shifts) [[likely]] {

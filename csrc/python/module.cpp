@@ -74,7 +74,20 @@ void sync(bool wait, const std::string& cause) {
   }
 }
 
+// An optimizer's counts, on the host. ATen takes as long to add to one as the device to update a
+// small parameter.
+void count_steps(const std::vector<at::Tensor>& counts) {
+  for (const at::Tensor& count : counts) {
+    if (count.is_cpu() && count.scalar_type() == at::kFloat && count.dim() == 0) {
+      *count.mutable_data_ptr<float>() += 1;
+    } else {
+      count.add_(1);
+    }
+  }
+}
+
 void bind_runtime(py::module_& module) {
+  module.def("count_steps", count_steps);
   module.def("set_decompositions", set_decompositions);
   module.def("is_running", [] { return Runtime::if_running() != nullptr; });
   module.def("is_forked_child", is_forked_child);

@@ -9,7 +9,7 @@ import test_collectives
 import test_ddp
 import torch
 import torch.distributed as dist
-from support import FULL, ROOT, counter, ranks, run_command, same
+from support import FULL, ROOT, counter, full_only, ranks, run_command, same
 from support.fresh import run_fresh
 from support.ranks import run_ranks
 from support.values import everyone, mine
@@ -254,7 +254,7 @@ def test_without_collectives_between_processes_they_go_through_the_host(use):
     test_ddp.test_training_matches_gloo("plain")
 
 
-@pytest.mark.skipif(not FULL, reason="it runs with TORCH_PJRT_TEST_FULL=1")
+@full_only
 def test_the_real_cuda_plugin_says_that_there_is_no_gpu(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path]
     run_command([*pip, "jax-cuda13-pjrt"])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, _get_capturable_supported_devices
 
+from torch_pjrt import _C
 from torch_pjrt._import_hook import after_import
 
 
@@ -93,7 +94,7 @@ def _fuse_adam() -> None:
         ):
             foreach(*lists, **options)
             return
-        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+        _C.count_steps(steps)
         fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
         names = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
         fused(*lists, **{name: options[name] for name in names})
