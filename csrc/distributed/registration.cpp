@@ -15,6 +15,7 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 using Tensors = std::vector<at::Tensor>;
 using Lists = std::vector<Tensors>;
 using List = at::TensorList;
+using Config = c10::Dict<std::string, c10::IValue>;
 using Timeout = std::chrono::milliseconds;
 
 c10::intrusive_ptr<c10d::Backend> backend(Group group) { return group->getBackend(at::kXLA); }
@@ -139,6 +140,32 @@ Work barrier(at::Tensor /*on_device*/, Group group, const std::vector<int64_t>& 
   return backend(group)->barrier({.device_ids = device_ids, .timeout = Timeout(timeout)});
 }
 
+// Newer releases of PyTorch end most of these ops with hints, of which this backend takes none.
+template <auto kKernel>
+struct WithConfig;
+
+template <typename Result, typename... Arguments, Result (*kKernel)(Arguments...)>
+struct WithConfig<kKernel> {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the CPU's signature.
+  static Result call(Arguments... arguments, std::optional<Config> config) {
+    TORCH_CHECK_VALUE(!config || config->empty(),
+                      "a collective on the xla backend expected no config, got '",
+                      config->begin()->key(), "'");
+    return kKernel(std::forward<Arguments>(arguments)...);
+  }
+};
+
+template <auto kKernel>
+void add_collective(torch::Library& library, const char* name) {
+  const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow((std::string("c10d::") + name).c_str(), "");
+  if (op.schema().arguments().back().name() == "config") {
+    library.impl(name, WithConfig<kKernel>::call);
+  } else {
+    library.impl(name, kKernel);
+  }
+}
+
 // DistributedDataParallel's statistics need a timer, but recording says nothing about running.
 struct NoTimer final : c10d::Timer {
   explicit NoTimer(c10::Device /*device*/) {}
@@ -152,24 +179,24 @@ struct NoTimer final : c10d::Timer {
 TORCH_LIBRARY_IMPL(c10d, XLA, library) {
   c10d::TimerRegistry()->Register(
       at::kXLA, [](c10::Device device) { return std::make_unique<NoTimer>(device); });
-  library.impl("broadcast_", broadcast);
-  library.impl("allreduce_", allreduce);
-  library.impl("allreduce_coalesced_", allreduce_coalesced);
-  library.impl("reduce_", reduce);
-  library.impl("allgather_", allgather);
-  library.impl("_allgather_base_", allgather_base);
-  library.impl("allgather_coalesced_", allgather_coalesced);
-  library.impl("allgather_into_tensor_coalesced_", allgather_into_tensor_coalesced);
-  library.impl("gather_", gather);
+  add_collective<broadcast>(library, "broadcast_");
+  add_collective<allreduce>(library, "allreduce_");
+  add_collective<allreduce_coalesced>(library, "allreduce_coalesced_");
+  add_collective<reduce>(library, "reduce_");
+  add_collective<allgather>(library, "allgather_");
+  add_collective<allgather_base>(library, "_allgather_base_");
+  add_collective<allgather_coalesced>(library, "allgather_coalesced_");
+  add_collective<allgather_into_tensor_coalesced>(library, "allgather_into_tensor_coalesced_");
+  add_collective<gather>(library, "gather_");
 #if TORCH_PJRT_HAS_GATHER_SINGLE
-  library.impl("gather_into_tensor_", gather_single);
+  add_collective<gather_single>(library, "gather_into_tensor_");
 #endif
-  library.impl("scatter_", scatter);
-  library.impl("reduce_scatter_", reduce_scatter);
-  library.impl("_reduce_scatter_base_", reduce_scatter_base);
-  library.impl("reduce_scatter_tensor_coalesced_", reduce_scatter_tensor_coalesced);
-  library.impl("alltoall_", alltoall);
-  library.impl("alltoall_base_", alltoall_base);
+  add_collective<scatter>(library, "scatter_");
+  add_collective<reduce_scatter>(library, "reduce_scatter_");
+  add_collective<reduce_scatter_base>(library, "_reduce_scatter_base_");
+  add_collective<reduce_scatter_tensor_coalesced>(library, "reduce_scatter_tensor_coalesced_");
+  add_collective<alltoall>(library, "alltoall_");
+  add_collective<alltoall_base>(library, "alltoall_base_");
   library.impl("send", send);
   library.impl("recv_", recv);
   library.impl("recv_any_source_", recv_any_source);
