@@ -5,6 +5,8 @@ import contextlib
 import time
 from typing import Self
 
+import torch
+
 from torch_pjrt import steps
 
 
@@ -40,6 +42,11 @@ class Event:
 
 
 class Stream(contextlib.nullcontext[None]):
+    # As in a torch.Stream. Every stream is the default one.
+    stream_id = 0
+    device_index = 0
+    device_type = int(torch._C._autograd.DeviceType.XLA)
+
     def __init__(self, device: object = None, priority: int = 0) -> None:
         super().__init__()
 

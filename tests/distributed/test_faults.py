@@ -1,11 +1,11 @@
 """Each fault ends in a Python exception that names its cause."""
 
 import os
+import re
 import signal
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -43,9 +43,14 @@ def lose_rank_one():
 
 
 def test_a_killed_peer_is_noticed_and_leaves_no_file():
-    before = set(Path("/dev/shm").iterdir())
+    def shared_files():
+        # Tests that run meanwhile make Python's semaphores and a DataLoader's batches there.
+        names = os.listdir("/dev/shm")
+        return {name for name in names if not re.match(r"sem\.mp-|torch_\d+_", name)}
+
+    before = shared_files()
     run_ranks(3, lose_rank_one, may_die=[1])
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert shared_files() <= before
 
 
 @on_ranks(4)
