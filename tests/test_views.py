@@ -119,3 +119,19 @@ def test_addresses_tell_storages_apart():
     a, b = torch.empty(100, device="xla"), torch.empty(100, device="xla")
     assert a[3:].data_ptr() == a.data_ptr() + 12
     assert abs(a.data_ptr() - b.data_ptr()) >= 400
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_moving_half_types_keeps_every_pattern_of_bits(dtype):
+    def program(x):
+        boxed, strided, scattered, joined = (x.clone() for _ in range(4))
+        boxed[5:9, 3:9] = 1
+        strided[:, 1::3] = x[:, :255:3]
+        scattered.as_strided((2, 2), (3, 2)).fill_(2)
+        joined[:100], joined[100:] = x[156:], x[:156]
+        window = x.flatten()[1::7].clone()
+        return boxed, strided, scattered, joined, window, torch.cat([x, x[:9]])
+
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(256, 256).view(dtype)
+    for actual, expected in zip(program(every.to("xla")), program(every), strict=True):
+        assert torch.equal(bits(actual), bits(expected))

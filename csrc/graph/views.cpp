@@ -79,9 +79,6 @@ Op window_of(Op whole, const Pattern& pattern, const Box& box, Op offset) {
 }
 
 Op read_box(Op whole, const Box& box) {
-  if (std::ranges::count(box.starts, 0) == std::ssize(box.grid) && box.limits == box.grid) {
-    return whole;
-  }
   return slice(reshape(whole, box.grid), box.starts, box.limits);
 }
 
@@ -100,12 +97,18 @@ Op indices_of(const Pattern& pattern, Op offset) {
   return offset;
 }
 
-Op read_pattern(Op whole, const Pattern& pattern, Op offset) {
+Op read_part(Op whole, const Pattern& pattern, Op offset) {
   if (const auto box = find_box(pattern, whole, offset)) return read_box(whole, *box);
   if (const auto box = find_window_box(pattern)) {
     return read_box(window_of(whole, pattern, *box, offset), *box);
   }
   return gather(flatten(whole), indices_of(pattern, offset));
+}
+
+Op read_pattern(Op whole, const Pattern& pattern, Op offset) {
+  const std::optional<Box> box = find_box(pattern, whole, offset);
+  if (box && product(pattern.counts) == whole.numel()) return whole;
+  return bitcast(read_part(for_moving(whole), pattern, offset), whole.dtype());
 }
 
 Op write_pattern(Op whole, const Pattern& pattern, Op offset, Op update) {
@@ -178,7 +181,8 @@ Op write_view(Op whole, const Geometry& view, Op offset, Op update) {
   const Dims repeated = other_axes(update.rank(), pattern.axes);
   for (int64_t axis : repeated) update = slice_axis(update, axis, update.dim(axis) - 1, 1);
   update = reshape(transpose(update, joined(repeated, pattern.axes)), pattern.counts);
-  return write_pattern(whole, pattern, offset, update);
+  return bitcast(write_pattern(for_moving(whole), pattern, offset, for_moving(update)),
+                 whole.dtype());
 }
 
 }  // namespace torch_pjrt::graph

@@ -132,6 +132,11 @@ Op reverse(Op x, const Dims& axes) {
 
 Op concatenate(const Ops& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];
+  if (parts.at(0).dtype() == DType::kBF16) {
+    Ops moved;
+    for (Op part : parts) moved.push_back(for_moving(part));
+    return bitcast(concatenate(moved, axis), DType::kBF16);
+  }
   Type type = parts.at(0).type();
   type.dims.at(axis) = 0;
   for (Op part : parts) type.dims[axis] += part.dim(axis);
@@ -187,6 +192,8 @@ Op dynamic_update_slice(Op x, Op update, const Ops& starts) {
   operands.insert(operands.end(), starts.begin(), starts.end());
   return x.builder().emit("stablehlo.dynamic_update_slice", operands, x.type());
 }
+
+Op for_moving(Op x) { return x.dtype() == DType::kBF16 ? bitcast(x, DType::kU16) : x; }
 
 // XLA miscompiles a chain of bitcasts that change the width, so that part is done by shifting.
 Op bitcast(Op x, DType dtype) {

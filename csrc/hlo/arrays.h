@@ -28,6 +28,9 @@ Op dynamic_slice(Op x, const Ops& starts, const Dims& sizes);
 Op dynamic_update_slice(Op x, Op update, const Ops& starts);
 // Between real types. A narrower one adds a last axis; a wider one consumes it.
 Op bitcast(Op x, DType dtype);
+// XLA slices, joins and updates bfloat16 as float32, which changes the bits of a NaN. To another
+// view of the storage they may be part of an integer. So this gives integers in its place.
+Op for_moving(Op x);
 
 using Combine = std::function<Op(Op, Op)>;
 // Gets an element of each array, then another element of each, and gives one for each.
