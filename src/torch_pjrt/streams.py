@@ -45,7 +45,7 @@ class Stream(contextlib.nullcontext[None]):
     # As in a torch.Stream. Every stream is the default one.
     stream_id = 0
     device_index = 0
-    device_type = int(torch._C._autograd.DeviceType.XLA)
+    device_type = torch._C._autograd.DeviceType.XLA.value
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
         super().__init__()
