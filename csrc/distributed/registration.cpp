@@ -148,11 +148,12 @@ template <typename Result, typename... Arguments, Result (*kKernel)(Arguments...
 struct WithConfig<kKernel> {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the CPU's signature.
   static Result call(Arguments... arguments, std::optional<Config> config) {
-    TORCH_CHECK_VALUE(!config || config->empty(),
-                      "a collective on the xla backend expected no config, got '",
-                      config->begin()->key(), "'");
+    TORCH_CHECK_VALUE(!config || config->empty(), name_,
+                      ": the xla backend expected no config, got '", config->begin()->key(), "'");
     return kKernel(std::forward<Arguments>(arguments)...);
   }
+
+  static inline const char* name_ = nullptr;
 };
 
 template <auto kKernel>
@@ -160,6 +161,7 @@ void add_collective(torch::Library& library, const char* name) {
   const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow((std::string("c10d::") + name).c_str(), "");
   if (op.schema().arguments().back().name() == "config") {
+    WithConfig<kKernel>::name_ = name;
     library.impl(name, WithConfig<kKernel>::call);
   } else {
     library.impl(name, kKernel);

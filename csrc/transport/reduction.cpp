@@ -42,7 +42,9 @@ WIDEST_VECTORS void fold(Sources sources, std::span<std::byte> out, Combine comb
     const Stored* first = source(0);
     const Stored* second = source(1);
     // The result is in a source's very place, or apart from both.
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (size_t i = 0; i < count; ++i)
       results[i] = Stored(finish(Math(combine(Math(first[i]), Math(second[i])))));
     return;

@@ -1,5 +1,6 @@
 """Every call of torch.distributed. Those that Dynamo can trace run in both modes."""
 
+import inspect
 import math
 import time
 from datetime import timedelta
@@ -394,3 +395,15 @@ def test_a_receive_can_be_polled():
     while not work.is_completed():
         time.sleep(0.01)
     same(received, of(peer))
+
+
+@pytest.mark.skipif(
+    "config" not in inspect.signature(dist.all_reduce).parameters, reason="this torch has no config"
+)
+@on_ranks(WORLD)
+def test_a_config_for_another_backend_is_refused():
+    x = mine()
+    with pytest.raises(ValueError, match=r"allreduce_: .* expected no config, got 'channels'"):
+        dist.all_reduce(x, config={"channels": 2})
+    dist.all_reduce(x)
+    same(x, everyone().sum(0))
