@@ -100,7 +100,7 @@ size_t Link::write(Lane lane, std::span<const std::byte> bytes) {
   const std::span<std::byte> space = room(lane);
   const size_t count = std::min(bytes.size(), space.size());
   if (count == 0) return 0;
-  std::memcpy(space.data(), bytes.data(), count);
+  copier_.copy(bytes.first(count), space.data());
   segment_->ring(end_, lane).written += in_whole_units(count);
   notify();
   return count;

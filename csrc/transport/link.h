@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/copier.h"
 #include "transport/descriptor.h"
 
 namespace torch_pjrt::transport {
@@ -68,6 +69,7 @@ class Link {
   Descriptor socket_;
   Descriptor process_;
   std::function<void()> wake_peer_;
+  Copier copier_;
   bool peer_left_ = false;
 };
 

@@ -255,6 +255,16 @@ def large_collectives():
     assert (address(x), address(joined)) == places
 
 
+@on_ranks(2)
+def test_pieces_of_odd_lengths_arrive_whole_by_either_kind_of_store():
+    # Enough rounds that each link tries both kinds several times.
+    generator, rank = torch.Generator().manual_seed(0), dist.get_rank()
+    for sent in torch.randint(256, (200, 2, 2, 20_011), dtype=torch.uint8, generator=generator):
+        received = torch.zeros_like(sent[0]).to("xla")
+        dist.all_to_all_single(received, sent[rank].to("xla"))
+        assert torch.equal(received.cpu(), sent[:, rank])
+
+
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_ranks(WORLD)
 def test_messages_match_by_tag_and_order(device):
