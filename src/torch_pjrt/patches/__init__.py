@@ -11,6 +11,7 @@ from torch_pjrt.patches import (
     hugging_face,
     lightning,
     optimizers,
+    registry,
     tensors,
 )
 
@@ -18,3 +19,4 @@ from torch_pjrt.patches import (
 def apply() -> None:
     for area in (tensors, optimizers, distributed, fsdp, dynamo, hugging_face, lightning):
         area.apply()
+    registry.apply_all()
