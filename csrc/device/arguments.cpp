@@ -37,7 +37,7 @@ class Describer {
     if (value.isTensor()) {
       if (const auto operand = tensor(value, !argument.is_out() && argument.name() != "sorter"))
         out.value = *operand;
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    } else if (is_list_of_tensors(value)) {
       ops::Operands list;
       for (const c10::IValue& item : value.toListRef()) list.push_back(tensor(item, true));
       out.value = list;
@@ -199,6 +199,9 @@ ops::Signature describe(const c10::OperatorHandle& op, const std::vector<Role>& 
         describer.describe(op.schema().arguments()[i], roles[i], values[i]));
     signature.outs += op.schema().arguments()[i].is_out() ? 1 : 0;
   }
+  // A TypeError would be lost in Python's operators, which take it for "try the other operand".
+  TORCH_CHECK_NOT_IMPLEMENTED(describer.promoted() != at::kComplexHalf, op.operator_name(),
+                              ": the operands promote to complex32, which the xla device lacks");
   signature.common = to_dtype(describer.promoted());
   signature.floating = is_inexact(signature.common)
                            ? signature.common

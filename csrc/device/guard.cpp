@@ -2,12 +2,33 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include "device/errors.h"
 #include "device/tensor.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
 namespace {
 
+// What a torch.Event holds. Unless it is timed, it ends no program until somebody asks about it.
+struct Event {
+  const graph::Runtime::Completion& completion() {
+    if (!marked.valid()) {
+      marked = runtime->mark_completion(
+          graph::Cause::here(graph::Cause::kAsked, "an event was timed or waited for"));
+    }
+    return marked;
+  }
+
+  graph::Runtime* runtime;
+  graph::Runtime::Completion marked;
+};
+
+graph::Runtime& runtime_of(c10::Device device) {
+  const DeviceScope scope(checked_index(device));
+  return graph::Runtime::get();
+}
+
+// All streams are the default one, since work runs in the order it was recorded.
 struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> {
   c10::Device getDevice() const override { return xla_device(); }
   // Autograd's threads call this for the sake of other devices too, which must not start these.
@@ -31,6 +52,44 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> 
     return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : xla_device());
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
+  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return getStream(device);
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    synchronizeStream(stream);
+    return true;
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    Event now{&runtime_of(stream.device())};
+    synchronizeEvent(&now);
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    Event now{&runtime_of(stream.device())};
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) now.completion();  // It is timed.
+    delete static_cast<Event*>(std::exchange(*event, new Event(std::move(now))));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* event) const override {
+    return event == nullptr || static_cast<Event*>(event)->completion().wait_for(
+                                   std::chrono::seconds(0)) == std::future_status::ready;
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event == nullptr) return;
+    auto& recorded = *static_cast<Event*>(event);
+    recorded.completion();
+    recorded.runtime->wait();
+    with_torch_errors([&] { recorded.runtime->raise_unreported(); });
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    const auto time_of = [](void* event) { return static_cast<Event*>(event)->completion().get(); };
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
 };
 
 void find_device(const c10::OperatorHandle& op, const c10::IValue& value,

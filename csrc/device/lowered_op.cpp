@@ -32,6 +32,12 @@ bool is_mask(const c10::IValue& index) {
 // Takes (self, indices, values...). Writing one value under one mask needs no count of its
 // elements; any other mask is read, and replaced by its positions.
 void prepare_indices(std::span<c10::IValue> arguments) {
+  if (!arguments[1].isOptionalTensorList()) {  // From TorchScript.
+    c10::List<std::optional<at::Tensor>> plain;
+    for (const c10::IValue& index : arguments[1].toListRef())
+      plain.push_back(index.toOptional<at::Tensor>());
+    arguments[1] = plain;
+  }
   const c10::ArrayRef<c10::IValue> indices = arguments[1].toListRef();
   const auto is_given = [](const c10::IValue& index) {
     return index.isTensor() && index.toTensor().defined();

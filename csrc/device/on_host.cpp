@@ -8,10 +8,16 @@
 
 namespace torch_pjrt::device {
 
+bool is_list_of_tensors(const c10::IValue& value) {
+  if (value.isTensorList() || value.isOptionalTensorList()) return true;
+  return value.isList() &&
+         value.toList().elementType()->isSubtypeOf(*c10::OptionalType::ofTensor());
+}
+
 c10::IValue map_tensors(const c10::IValue& value,
                         c10::function_ref<at::Tensor(const at::Tensor&)> change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  if (!is_list_of_tensors(value)) return value;
   c10::impl::GenericList list(value.toList().elementType());
   for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
   return list;

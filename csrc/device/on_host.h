@@ -10,6 +10,8 @@
 
 namespace torch_pjrt::device {
 
+// Some of them may be None. TorchScript gives such a list a type of its own.
+bool is_list_of_tensors(const c10::IValue& value);
 // Applies `change` to each defined tensor in `value`, which may be a list.
 c10::IValue map_tensors(const c10::IValue& value,
                         c10::function_ref<at::Tensor(const at::Tensor&)> change);

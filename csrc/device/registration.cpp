@@ -4,6 +4,7 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -114,6 +115,26 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
                                                                      causal, bias, scale));
 }
 
+// torch.jit.trace records `_convolution`, which the CPU's `convolution` calls, and not the latter.
+void run_convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static auto* const kernel = new LoweredOp(op, &ops::lowerings().entries().at("convolution"));
+  if (!torch::jit::tracer::isTracing()) {
+    kernel->record(*stack);
+    return;
+  }
+  torch::jit::push(*stack, /*benchmark=*/false, /*deterministic=*/false, /*cudnn_enabled=*/true,
+                   /*allow_tf32=*/true);
+  c10::Dispatcher::singleton().findSchemaOrThrow("aten::_convolution", "").callBoxed(stack);
+}
+
+torch::CppFunction kernel_of(const c10::OperatorHandle& op, const ops::Lowering& lowering) {
+  using torch::CppFunction;
+  const std::string name = c10::toString(op.operator_name());
+  if (name == "aten::cat") return CppFunction::makeFromBoxedFunction<&run_cat>();
+  if (name == "aten::convolution") return CppFunction::makeFromBoxedFunction<&run_convolution>();
+  return CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering));
+}
+
 std::string qualified_name(const c10::OperatorHandle& op) {
   return c10::toString(op.operator_name());
 }
@@ -160,11 +181,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
   for (const auto& [name, lowering] : ops::lowerings().entries()) {
     if (name == "copy_" || name.starts_with("torch_pjrt::")) continue;  // Registered elsewhere.
     for (const c10::OperatorHandle& op : forms_of(name, overloads)) {
-      library.impl(
-          qualified_name(op).c_str(),
-          qualified_name(op) == "aten::cat"
-              ? CppFunction::makeFromBoxedFunction<&run_cat>()
-              : CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering)));
+      library.impl(qualified_name(op).c_str(), kernel_of(op, lowering));
     }
   }
   for (const auto& [name, op] : overloads) {

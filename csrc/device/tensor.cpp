@@ -12,6 +12,7 @@
 #include "device/errors.h"
 #include "device/guard.h"
 #include "device/sequences.h"
+#include "device/transfer.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
@@ -115,6 +116,7 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   self.unsafeGetTensorImpl()->set_storage_offset(offset);
   set_geometry(self, sizes, strides.empty() ? row_major_strides(sizes) : strides.vec());
+  give_bytes_a_dtype(self);
   return self;
 }
 

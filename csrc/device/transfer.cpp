@@ -7,6 +7,7 @@
 #include "device/errors.h"
 #include "device/guard.h"
 #include "device/tensor.h"
+#include "graph/capture.h"
 #include "graph/runtime.h"
 
 namespace torch_pjrt::device {
@@ -46,6 +47,25 @@ at::Tensor to_device(const at::Tensor& host) {
   const Type whole{view.dtype, {view.extent / size_of(view.dtype)}};
   upload(place_of(tensor, view), view.dense ? view : graph::Geometry::contiguous(whole), host);
   return tensor;
+}
+
+void give_bytes_a_dtype(const at::Tensor& tensor) {
+  const DeviceScope scope = on_device_of(tensor);
+  const graph::Geometry view = geometry_of(tensor);
+  graph::Storage& storage = storage_of(tensor);
+  const int64_t size = size_of(view.dtype);
+  if (view.dtype == DType::kU8 || storage.bytes() % size != 0 ||
+      graph::Capture::current() != nullptr ||
+      !graph::Runtime::get().tape().holds_ready_bytes(storage)) {
+    return;
+  }
+  const bool fills = view.dense && view.extent == storage.bytes();
+  const auto whole =
+      fills ? view : graph::Geometry::contiguous({view.dtype, {storage.bytes() / size}});
+  const at::Tensor host = to_host(tensor_over(tensor.storage(), whole));
+  const std::span bytes(static_cast<const uint8_t*>(host.const_data_ptr()), host.nbytes());
+  if (view.dtype == DType::kBool && std::ranges::max(bytes) > 1) return;  // They would be lost.
+  upload({&storage, 0}, whole, host);
 }
 
 void write_from_host(const at::Tensor& to, const at::Tensor& host) {

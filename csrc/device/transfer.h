@@ -10,6 +10,10 @@ namespace torch_pjrt::device {
 at::Tensor to_host(const at::Tensor& tensor);
 at::Tensor to_device(const at::Tensor& host);
 
+// torch.load fills a storage with bytes before it knows their dtype. This stores them again as
+// the tensor's, so that programs need not reinterpret them on every step.
+void give_bytes_a_dtype(const at::Tensor& tensor);
+
 // As `to.copy_(host)`.
 void write_from_host(const at::Tensor& to, const at::Tensor& host);
 

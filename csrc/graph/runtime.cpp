@@ -212,6 +212,14 @@ void Runtime::cut_if_effects_pending() {
   }
 }
 
+Runtime::Completion Runtime::mark_completion(Cause cause) {
+  Capture::refuse("sync");
+  submit_tape(std::move(cause));
+  const auto ended = std::make_shared<std::promise<std::chrono::steady_clock::time_point>>();
+  launcher_->submit([ended] { ended->set_value(std::chrono::steady_clock::now()); });
+  return ended->get_future();
+}
+
 void Runtime::wait() { launcher_->wait_for_all_but(0); }
 
 void Runtime::compile_pending() {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <future>
 #include <span>
 
 #include "graph/launcher.h"
@@ -73,6 +74,9 @@ class Runtime {
   // The same, because the tape has asked for it.
   void cut();
   void cut_if_effects_pending();
+  // Launches all that is recorded, without blocking. The future gives the time at which it ended.
+  using Completion = std::shared_future<std::chrono::steady_clock::time_point>;
+  Completion mark_completion(Cause cause);
   // Waits for all that was launched.
   void wait();
   // Compiles the program that a cut would launch now.

@@ -100,6 +100,14 @@ Tape::Contents Tape::contents_of(Storage& storage) {
   return {storage.value_, storage.value_ && is_pending(*storage.value_.get())};
 }
 
+bool Tape::holds_ready_bytes(Storage& storage) {
+  std::scoped_lock lock(mutex_);
+  const Held& value = storage.value_;
+  return storage.tape_ == this && storage.pieces_.empty() && value && value->settled &&
+         !value->error && value->type->dtype == DType::kU8 &&
+         value->type->bytes() == storage.bytes_;
+}
+
 void Tape::cut(const std::function<void(Cut)>& take) {
   std::scoped_lock lock(mutex_);
   while (!in_pieces_.empty()) join(*in_pieces_.back());

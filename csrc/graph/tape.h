@@ -33,6 +33,8 @@ class Tape {
     bool pending;
   };
   Contents contents_of(Storage& storage);
+  // Whether the storage's value is computed, and is an array of bytes that fills it.
+  bool holds_ready_bytes(Storage& storage);
 
   // Hands everything over, unless there is nothing. `take` runs under the lock, so that cuts are
   // taken in order.

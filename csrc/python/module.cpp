@@ -15,6 +15,7 @@
 #include "device/guard.h"
 #include "device/tensor.h"
 #include "distributed/backend.h"
+#include "distributed/world_group.h"
 #include "graph/metrics.h"
 #include "graph/modes.h"
 #include "graph/runtime.h"
@@ -238,6 +239,12 @@ void bind_distributed(py::module_& module) {
       }))
       .def_property_readonly("local_size", &Backend::local_size)
       .def_property_readonly("sharing_failure", &Backend::sharing_failure);
+  module.def("set_world_group_finder", [](const py::function& find) {
+    distributed::set_world_group_finder([find = find.inc_ref()] {
+      const py::gil_scoped_acquire gil;
+      return find().cast<std::string>();
+    });
+  });
   module.def("close_all_groups", distributed::close_all_groups, WithoutGil());
 }
 
