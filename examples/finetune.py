@@ -9,12 +9,14 @@ other kind of parallelism. This is plain PyTorch: only the device's name is abou
 import argparse
 import fcntl
 import hashlib
+import io
 import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -27,6 +29,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 WARM_UP_STEPS = 10
 CHECKPOINT_FORMAT = 1
+# Given all code pages to choose from, charset-normalizer often takes Latin-1 for one of its kin.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 def positive(text: str) -> int:
@@ -36,34 +40,42 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Fine-tunes a language model on a text file.")
+    parser = argparse.ArgumentParser(
+        description="Fine-tunes a language model on a text file.",
+        epilog="Any plain text will do, such as a book from https://www.gutenberg.org.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
     add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", required=True)
-    add("--encoding", default="utf-8-sig", help="of the text; default: UTF-8")
+    add("--text", type=Path, metavar="FILE", required=True, help="what to train on")
+    add("--encoding", help="of the text; Unicode and Latin-1 are detected")
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    add("--parallel", choices=("ddp", "fsdp"), default="ddp")
-    add("--device", choices=("xla", "cpu"), default="xla")
-    add("--steps", type=positive, default=100)
+    add("--parallel", choices=("ddp", "fsdp"), default="ddp", help="replicate or shard the model")
+    add("--device", choices=("xla", "cpu"), default="xla", help="where to train")
+    add("--steps", type=positive, default=100, help="of the optimizer, resumed ones included")
     add("--batch", type=positive, default=8, help="sequences in a step, on all ranks together")
     add("--context", type=positive, default=128, help="tokens in a sequence")
-    add("--learning-rate", type=float, default=1e-4)
-    add("--seed", type=int, default=0)
-    add("--checkpoints", type=Path, metavar="FOLDER", default=Path("checkpoints"))
-    add("--save-every", type=positive, metavar="STEPS", default=25)
+    add("--learning-rate", type=float, default=1e-4, help="AdamW's, after the warm-up")
+    add("--seed", type=int, default=0, help="of the batches and the dropout")
+    add("--checkpoints", type=Path, metavar="FOLDER", default="checkpoints", help="to resume from")
+    add("--save-every", type=positive, metavar="STEPS", default=25, help="between checkpoints")
     add("--output", type=Path, metavar="FOLDER", help="gets the model, for from_pretrained")
     return parser.parse_args()
 
 
-def read_text(path: Path, encoding: str) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
+    """Every kind of line end becomes "\\n"."""
     try:
-        text = path.read_text(encoding)
+        if encoding:
+            text = path.read_text(encoding)
+        else:
+            text = str(charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best() or "")
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from error
     except (UnicodeError, LookupError) as error:
-        raise SystemExit(f"cannot decode {path}: {error}; name its --encoding") from error
-    if "\0" in text:
-        raise SystemExit(f"{path} has NUL characters: expected text; for UTF-16, pass --encoding")
-    return text
+        raise SystemExit(f"cannot decode {path} as {encoding}: {error}") from error
+    if not text or "\0" in text:
+        raise SystemExit(f"found no text in {path}; if there is some, name its --encoding")
+    return io.StringIO(text, newline=None).read()
 
 
 def load_pretrained(name: str) -> tuple[Any, Any]:

@@ -8,12 +8,15 @@ This is plain PyTorch: only the device's name and the last two lines of the repo
 
 import argparse
 import contextlib
+import io
 import math
 import os
+import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import charset_normalizer
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -24,6 +27,8 @@ from tqdm import tqdm
 CONTEXT, WIDTH, HEADS, DEPTH = 64, 128, 4, 3
 HELD_OUT_SHARE = 0.05
 UNTIMED_STEPS = 5  # Compilation is over by then.
+# Given all code pages to choose from, charset-normalizer often takes Latin-1 for one of its kin.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 class Block(nn.Module):
@@ -64,26 +69,42 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Trains a small byte-level language model.")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's documentation")
-    parser.add_argument("--device", choices=("xla", "cpu"), default="xla")
-    parser.add_argument("--steps", type=positive, default=900)
-    parser.add_argument("--batch", type=positive, default=8, help="sequences in a micro-batch")
-    parser.add_argument("--accumulate", type=positive, default=2, help="micro-batches in a step")
-    parser.add_argument("--learning-rate", type=float, default=4e-3)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        description="Trains a small byte-level language model.",
+        epilog="Any plain text will do, such as a book from https://www.gutenberg.org.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="to train on, in place of Python's documentation")
+    add("--encoding", help="of the text; Unicode and Latin-1 are detected")
+    add("--device", choices=("xla", "cpu"), default="xla", help="where to train")
+    add("--steps", type=positive, default=900, help="of the optimizer")
+    add("--batch", type=positive, default=8, help="sequences in a micro-batch")
+    add("--accumulate", type=positive, default=2, help="micro-batches in a step")
+    add("--learning-rate", type=float, default=4e-3, help="AdamW's, at its peak")
+    add("--seed", type=int, default=0, help="of the weights and the batches")
     return parser.parse_args()
 
 
-def read_text(path: Path | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bytes to train on, and those held out."""
+def read_text(path: Path, encoding: str | None) -> str:
+    """Every kind of line end becomes "\\n"."""
     try:
-        text = path.read_bytes() if path else "\n".join(topics.values()).encode()
+        if encoding:
+            text = path.read_text(encoding)
+        else:
+            text = str(charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best() or "")
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from error
-    if text.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = text.decode("utf-16", errors="replace").encode()
-    text = text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    except (UnicodeError, LookupError) as error:
+        raise SystemExit(f"cannot decode {path} as {encoding}: {error}") from error
+    if not text or "\0" in text:
+        raise SystemExit(f"found no text in {path}; if there is some, name its --encoding")
+    return io.StringIO(text, newline=None).read()
+
+
+def split_text(path: Path | None, encoding: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes of UTF-8 to train on, and those held out."""
+    text = (read_text(path, encoding) if path else "\n".join(topics.values())).encode()
     held_out = max(int(len(text) * HELD_OUT_SHARE), CONTEXT + 1)
     if len(text) < 2 * held_out:
         raise SystemExit(f"{path} has {len(text)} bytes of text, but {2 * held_out} are needed")
@@ -176,7 +197,7 @@ def report_on_xla() -> None:
 
 def main() -> None:
     options = parse_arguments()
-    training_data, held_out_data = read_text(options.text)
+    training_data, held_out_data = split_text(options.text, options.encoding)
     backend = "xla" if options.device == "xla" else "gloo"
     if "RANK" in os.environ:
         dist.init_process_group(backend)
@@ -189,7 +210,8 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"held-out loss: {loss:.4f} nats a byte")
         text = generate(model, prose_from(held_out_data), 300, options.device)
-        print(f"generated text:\n\n{text}\n")
+        printable = text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+        print(f"generated text:\n\n{printable}\n")
         print(f"tokens a second: {speed:,.0f} on {dist.get_world_size()} x {options.device}")
         if options.device == "xla":
             report_on_xla()

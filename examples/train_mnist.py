@@ -133,14 +133,18 @@ def run_rank(_index: int, options: argparse.Namespace, training: Split, test: Sp
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains an image classifier on the xla device.")
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", default="/usr/share/datasets/fashion-mnist"
+    parser = argparse.ArgumentParser(
+        description="Trains an image classifier on the xla device.",
+        epilog="Get the data with `apt install dataset-fashion-mnist`, or from "
+        "https://github.com/zalandoresearch/fashion-mnist.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=32, help="images in a micro-batch")
-    parser.add_argument("--accumulate", type=int, default=4, help="micro-batches in a step")
-    parser.add_argument("--learning-rate", type=float, default=0.05)
+    add, debian = parser.add_argument, "/usr/share/datasets/fashion-mnist"
+    add("--data", type=Path, metavar="DIR", default=debian, help="holds the four IDX files")
+    add("--epochs", type=int, default=2, help="passes over the training images")
+    add("--batch", type=int, default=32, help="images in a micro-batch")
+    add("--accumulate", type=int, default=4, help="micro-batches in a step")
+    add("--learning-rate", type=float, default=0.05, help="SGD's")
     options = parser.parse_args()
     if min(options.epochs, options.batch, options.accumulate) < 1:
         parser.error("--epochs, --batch and --accumulate must be at least 1")

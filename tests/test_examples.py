@@ -1,5 +1,6 @@
 import gzip
 import re
+import runpy
 import struct
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from support import ROOT, run_command, torchrun
 
 LANGUAGE_MODEL = ROOT / "examples" / "train_language_model.py"
+FINETUNE = ROOT / "examples" / "finetune.py"
 MNIST = ROOT / "examples" / "train_mnist.py"
 
 
@@ -38,6 +40,34 @@ def test_the_language_model_refuses_a_text_that_is_too_short(tmp_path):
         [sys.executable, LANGUAGE_MODEL, "--text", tmp_path / "short.txt"], check=False
     )
     assert "has 9 bytes of text" in done.stderr
+
+
+FRENCH = (
+    "Le garçon a déjà préparé le café, et sa mère est très contente.\n"
+    "À côté de la fenêtre, les élèves répètent leur leçon de français.\n"
+) * 5
+
+
+@pytest.mark.parametrize("example", [LANGUAGE_MODEL, FINETUNE], ids=lambda path: path.stem)
+def test_a_text_reads_the_same_however_it_was_saved(example, tmp_path):
+    read_text, path = runpy.run_path(str(example))["read_text"], tmp_path / "text"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "latin-1"):
+        for newline in ("\n", "\r\n", "\r"):
+            path.write_text(FRENCH, encoding, newline=newline)
+            assert read_text(path, None) == read_text(path, encoding) == FRENCH, encoding
+    assert read_text(path, "cp1251") == FRENCH.encode("latin-1").decode("cp1251")
+    with pytest.raises(SystemExit, match=r"cannot decode .* as utf-8"):
+        read_text(path, "utf-8")
+    path.write_bytes(gzip.compress(FRENCH.encode()))
+    with pytest.raises(SystemExit, match="found no text"):
+        read_text(path, None)
+
+
+def test_generated_text_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "text").write_text("éàç" * 100, "utf-8")
+    command = [sys.executable, LANGUAGE_MODEL, "--text", tmp_path / "text", "--device=cpu"]
+    environment = {"PYTHONIOENCODING": "ascii", "GLOO_SOCKET_IFNAME": "lo"}
+    assert "???" in run_command([*command, "--steps=10"], environment).stdout
 
 
 def idx(tensor):

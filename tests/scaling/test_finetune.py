@@ -98,10 +98,10 @@ def killed_and_resumed(folder):
     assert os.listdir(folder / "killed") == ["step-8"]
 
     assert "has the seed 0, not 1" in finetune(*job, "--seed=1", ranks=1)
+    (folder / "text").write_text(TEXT, "utf-16", newline="\r\n")
+    assert "resuming after step 8" in finetune(*job, ranks=1)
     os.truncate(folder / "killed" / "step-8" / "__1_0.distcp", 100)
     assert "cannot load the checkpoint" in finetune(*job, ranks=1)
-    (folder / "text").write_text(TEXT, "utf-16")
-    assert "name its --encoding" in finetune(*job, ranks=1)
 
 
 def test_a_run_that_is_killed_during_a_save_resumes(tmp_path):
