@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -51,16 +50,3 @@ def after_import(name: str, patch: Patch) -> None:
         module.__spec__.__class__ = _WatchedSpec
     else:
         patch(module)
-
-
-def after_library_import(name: str, patch: Patch) -> None:
-    """A library's version is not pinned, and one that no longer fits must still be importable."""
-
-    def try_to_patch(module: ModuleType) -> None:
-        try:
-            patch(module)
-        except AttributeError as error:
-            message = f"torch-pjrt does not know this version of {name}, which matters only on xla"
-            warnings.warn(f"{message}: {error}", stacklevel=1)
-
-    after_import(name, try_to_patch)

@@ -1,7 +1,9 @@
 """`torch.xla`: what PyTorch expects of a device's module."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -13,7 +15,8 @@ Device = torch.device | str | int | None
 _initialized = True
 
 Event, Stream = streams.Event, streams.Stream
-stream, current_stream = streams.stream, streams.current_stream
+stream, set_stream = streams.stream, streams.set_stream
+current_stream = default_stream = streams.current_stream
 
 
 def is_available() -> bool:
@@ -22,6 +25,10 @@ def is_available() -> bool:
 
 def is_initialized() -> bool:
     return _C.is_running()
+
+
+def init() -> None:
+    _C.device_count()
 
 
 def _is_in_bad_fork() -> bool:
@@ -71,6 +78,37 @@ def device(device: Device) -> Iterator[None]:
 _on = device
 
 
+def device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    return device(tensor.device if tensor.is_xla else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    platform: str
+    #: The most bytes that its tensors and scratch may take.
+    total_memory: int
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    with _on(device):
+        described = _C.device_description()
+    return DeviceProperties(described["kind"], described["platform"], mem_get_info(device)[1])
+
+
+def get_device_name(device: Device = None) -> str:
+    """The plugin's name for its kind, such as "cpu" or "NVIDIA H100 80GB HBM3"."""
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: Device = None) -> dict[str, Any]:
+    """In the form of `torch.accelerator`'s."""
+    index_of(device)
+    names = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 half bfloat16 float double"
+    dtypes = {getattr(torch, name) for name in names.split()} | {torch.cfloat, torch.cdouble}
+    return {"supported_dtypes": dtypes - set(plugin.description().missing_dtypes)}
+
+
 def synchronize(device: Device = None) -> None:
     """Waits for all of this rank's devices."""
     index_of(device)
@@ -89,6 +127,11 @@ def manual_seed_all(seed: int) -> None:
 
 def seed() -> None:
     _C.default_generator().seed()
+
+
+def seed_all() -> None:
+    seed()
+    manual_seed_all(initial_seed())
 
 
 def initial_seed() -> int:
@@ -138,6 +181,30 @@ def reset_peak_memory_stats(device: Device = None) -> None:
     with _on(device):
         _C.wait(False)
         _C.reset_peak_memory()
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """`memory_stats` has no running totals to reset."""
+    index_of(device)
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    """The figures above, under the keys of `torch.cuda.memory_stats`."""
+    figures = {"current": memory_allocated(device), "peak": max_memory_allocated(device)}
+    return {
+        f"{kind}_bytes.all.{when}": value
+        for kind in ("active", "allocated", "reserved")
+        for when, value in figures.items()
+    }
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    with _on(device):
+        used, peak, limit = (value / 2**20 for value in _C.memory())
+    return f"xla:{index_of(device)}: {used:.1f} MiB in use, {peak:.1f} at most, of {limit:.1f}"
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:

@@ -26,8 +26,15 @@ def register() -> None:
     dist.Backend.register_backend(
         "xla", _create_for_c10d, extended_api=True, devices=["xla", "cpu"]
     )
+    _C.set_world_group_finder(_world_group_name)
     for scheme in ("xla", "pjrt"):
         dist.register_rendezvous_handler(scheme, stores.rendezvous)
+
+
+def _world_group_name() -> str:
+    is_ours = dist.is_initialized() and "xla:xla" in dist.get_backend_config()
+    world = dist.group.WORLD if is_ours else None
+    return (world or group_of(range(ranks.world_size()))).group_name
 
 
 def _create(

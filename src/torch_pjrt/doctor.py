@@ -1,7 +1,10 @@
 """`python -m torch_pjrt doctor`: describes the installation, and checks that it works."""
 
+import contextlib
+import importlib.util
 import multiprocessing
 import platform
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -12,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from torch_pjrt import _C, device_module, discovery, launcher, metrics, plugin, ranks, settings
+from torch_pjrt.library_checks import TRAININGS, check_training
+from torch_pjrt.patches.registry import PATCHES
 
 
 def examine() -> bool:
@@ -23,6 +28,8 @@ def examine() -> bool:
         "devices": _devices,
         "computation": _computation,
         "transport": _transport,
+        "libraries": _libraries,
+        "patches": _patches,
     }
     failed = []
     for title, section in sections.items():
@@ -114,3 +121,41 @@ def _check_all_reduce(local_rank: int, reports: "SimpleQueue[str] | None") -> No
         failure = backend.sharing_failure
         reports.put(f"Gloo, as memory cannot be shared: {failure}" if failure else "shared memory")
     dist.destroy_process_group()
+
+
+def _libraries() -> Iterator[str]:
+    _C.device_description()
+    found = [name for name in TRAININGS if importlib.util.find_spec(name)]
+    if not found:
+        yield f"none of {', '.join(TRAININGS)} is installed"
+    failed = []
+    for name in found:
+        try:
+            outcome = check_training(name)
+        except Exception as error:
+            outcome = f"raises {type(error).__name__}: {error}"
+            failed.append(name)
+        yield f"{name} {metadata.version(name)} {outcome}"
+    if failed:
+        raise RuntimeError(f"could not train through {', '.join(failed)}")
+
+
+def _patches() -> Iterator[str]:
+    """A patch is applied when its target is imported, so this imports every target."""
+    for target in dict.fromkeys(each.target for each in PATCHES):
+        with contextlib.suppress(ImportError), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(target)
+    tried = [each for each in PATCHES if each.is_tried]
+    failed = [each for each in tried if each.failure]
+    yield f"{len(tried) - len(failed)} are applied"
+    for each in failed:
+        yield f"{each.name} does not fit {each.target}: {each.failure}"
+    lost = [each for each in PATCHES if not each.is_tried and _is_installed(each.target)]
+    for each in lost:
+        yield f"{each.name} did not find {each.target}"
+    if failed or lost:
+        raise RuntimeError(f"{len(failed) + len(lost)} did not apply")
+
+
+def _is_installed(module: str) -> bool:
+    return module.partition(".")[0] in sys.modules

@@ -85,6 +85,7 @@ compile_options = _variable("TORCH_PJRT_COMPILE_OPTIONS", options)
 memory_limit = _variable("TORCH_PJRT_MEMORY_LIMIT", integer, least=1)
 
 # The job.
+use_torch_xla = _variable("USE_TORCH_XLA", text)
 cpu_devices = _variable("CPU_NUM_DEVICES", integer, least=1)
 rank = _variable("RANK", integer, least=0)
 world_size = _variable("WORLD_SIZE", integer, least=1)

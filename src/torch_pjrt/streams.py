@@ -75,5 +75,9 @@ def current_stream(device: object = None) -> Stream:
     return _DEFAULT
 
 
+def set_stream(stream: Stream | torch.Stream) -> None:
+    """Every stream is the current one already."""
+
+
 def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
     return stream or _DEFAULT

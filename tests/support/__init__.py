@@ -17,6 +17,8 @@ from torch_xla._XLAC import _unsafe_buffer_pointer as address
 __all__ = ["address"]
 
 ROOT = Path(__file__).parents[2]
+#: The one pretrained model that `make test` downloads: 90 MB.
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 FULL = settings.flag("TORCH_PJRT_TEST_FULL")
 full_only = pytest.mark.skipif(not FULL, reason="only `make test-full` has the time")
 _UNOPTIMIZED = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"

@@ -1,22 +1,26 @@
 """Every change made to PyTorch itself, and to the libraries over it, where they offer no hook.
 
-None changes what works on another device. tests/test_patches.py tells when PyTorch has closed a
-gap itself.
+None changes what works on another device. tests/patches shows that each is still needed.
 """
 
-from torch_pjrt.patches import (
+from torch_pjrt.patches import (  # noqa: F401 - Importing a module declares its patches.
+    accelerate,
     distributed,
     dynamo,
     fsdp,
-    hugging_face,
+    guest,
     lightning,
     optimizers,
-    registry,
+    other_libraries,
+    serialization,
+    sparse,
+    storages,
     tensors,
+    torch_accelerator,
+    torchscript,
+    training,
+    transformers,
 )
+from torch_pjrt.patches.registry import apply_all as apply
 
-
-def apply() -> None:
-    for area in (tensors, optimizers, distributed, fsdp, dynamo, hugging_face, lightning):
-        area.apply()
-    registry.apply_all()
+__all__ = ["apply"]

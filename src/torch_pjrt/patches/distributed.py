@@ -1,31 +1,22 @@
 """Process groups, device meshes, DTensor and its checkpoints."""
 
+import contextlib
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from torch_pjrt import device_module
-from torch_pjrt._import_hook import after_import
+from torch_pjrt.patches.registry import Edits, Put, Replace, patch
 
 
-def apply() -> None:
-    _keep_a_default_backend()
-    _skip_the_branch_for_spmd(DeviceMesh.__init__)
-    _let_a_mesh_make_the_default_group()
-    after_import("torch.distributed.tensor._api", _distribute_as_on_other_devices)
-    after_import("torch.distributed.tensor", _shard_attention)
-    after_import("torch.distributed.checkpoint.state_dict_saver", _save_asynchronously_over_gloo)
-
-
-def _keep_a_default_backend() -> None:
+@patch("torch.distributed.distributed_c10d")
+def keep_a_default_backend(c10d: ModuleType) -> Edits:
     """Once any backend is registered, torch 2.13 leaves "cpu:gloo,..." without its default."""
-    make_group = dist.distributed_c10d._new_process_group_helper
+    make_group = c10d._new_process_group_helper
 
     @functools.wraps(make_group)
     def make_group_with_default(*args: Any, **kwargs: Any) -> Any:
@@ -36,26 +27,73 @@ def _keep_a_default_backend() -> None:
             group._set_default_backend(kinds.GLOO if "gloo" in names else kinds.CUSTOM)
         return group, store
 
-    dist.distributed_c10d._new_process_group_helper = make_group_with_default
+    yield Replace(c10d, "_new_process_group_helper", make_group_with_default)
 
 
-def _skip_the_branch_for_spmd(function: Callable[..., object]) -> None:
-    """The function compares a mesh's device with "xla", to leave the work to PyTorch/XLA's SPMD.
+class _PastTheBranchForSpmd(str):
+    """A mesh's device type. PyTorch's first comparison of it with "xla" would leave the work to
+    PyTorch/XLA's SPMD, so that one comparison fails."""
 
-    Changing that constant, and not the function's name, also reaches whoever has imported it.
-    """
-    function = inspect.unwrap(function)
-    code = function.__code__
-    constants = tuple("xla, with SPMD" if each == "xla" else each for each in code.co_consts)
-    function.__code__ = code.replace(co_consts=constants)
+    is_past = False
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        is_equal = super().__eq__(other) is True
+        if is_equal and not self.is_past:
+            self.is_past = True
+            return False
+        return is_equal
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
-def _distribute_as_on_other_devices(api: ModuleType) -> None:
-    _skip_the_branch_for_spmd(api.distribute_tensor)
-    _skip_the_branch_for_spmd(api.distribute_module)
+@contextlib.contextmanager
+def _past_the_branch_for_spmd(mesh: Any) -> Iterator[str]:
+    try:
+        yield _PastTheBranchForSpmd("xla")
+    finally:
+        mesh._device_type = "xla"
 
 
-def _shard_attention(tensor: ModuleType) -> None:
+@patch("torch.distributed.device_mesh")
+def give_meshes_their_groups(module: ModuleType) -> Edits:
+    """PyTorch makes no process groups or coordinates for a mesh on xla."""
+    stock_init = module.DeviceMesh.__init__
+
+    @functools.wraps(stock_init)
+    def init(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        if device_type != "xla":
+            stock_init(mesh, device_type, *args, **kwargs)
+            return
+        with _past_the_branch_for_spmd(mesh) as name:
+            stock_init(mesh, name, *args, **kwargs)
+
+    yield Replace(module.DeviceMesh, "__init__", init)
+
+
+@patch("torch.distributed.tensor._api")
+def distribute_as_on_other_devices(api: ModuleType) -> Edits:
+    """PyTorch would hand a mesh on xla to PyTorch/XLA's SPMD, and drop `src_data_rank`."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def distribute(*args: Any, **kwargs: Any) -> Any:
+            mesh = args[1] if len(args) > 1 else kwargs.get("device_mesh")
+            mesh = mesh or api._mesh_resources.get_current_mesh()
+            if mesh.device_type != "xla":
+                return stock(*args, **kwargs)
+            with _past_the_branch_for_spmd(mesh) as mesh._device_type:
+                return stock(*args, **kwargs)
+
+        return distribute
+
+    for name in ("distribute_tensor", "distribute_module"):
+        yield Replace(api, name, wrap(getattr(api, name)))
+
+
+@patch("torch.distributed.tensor")
+def shard_attention(tensor: ModuleType) -> Edits:
     """DTensor has rules for CUDA's attention ops only. This one splits the batch or the heads."""
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding
@@ -87,15 +125,17 @@ def _shard_attention(tensor: ModuleType) -> None:
     keyed_by_mask = RuntimeSchemaInfo(static_kwargkey=["attn_mask"], needs_pytree=True)
     for op in (forward, backward):
         register_sharding(op)(functools.partial(rule, len(op._schema.returns)))
+        yield Put(propagator.op_strategy_funcs, op, propagator.op_strategy_funcs.pop(op))
         # Else the choice would be cached without regard to the mask.
-        propagator.register_op_strategy(op, propagator.op_strategy_funcs[op], keyed_by_mask)
+        yield Put(propagator.op_to_schema_info, op, keyed_by_mask)
 
 
-def _let_a_mesh_make_the_default_group() -> None:
+@patch("torch.distributed.device_mesh")
+def let_a_mesh_make_the_default_group(module: ModuleType) -> Edits:
     """PyTorch would choose Gloo, and then the device whose index is the local rank."""
-    set_up = DeviceMesh._setup_world_group_and_device
+    set_up = module.DeviceMesh._setup_world_group_and_device
 
-    def set_up_world_group_and_device(mesh: DeviceMesh) -> Any:
+    def set_up_world_group_and_device(mesh: Any) -> Any:
         if mesh.device_type == "xla":
             if not dist.is_initialized():
                 dist.init_process_group("xla", init_method="xla://")
@@ -103,10 +143,11 @@ def _let_a_mesh_make_the_default_group() -> None:
                 torch.empty(0, device="xla")
         return set_up(mesh)
 
-    DeviceMesh._setup_world_group_and_device = set_up_world_group_and_device  # type: ignore[method-assign]
+    yield Replace(module.DeviceMesh, "_setup_world_group_and_device", set_up_world_group_and_device)
 
 
-def _save_asynchronously_over_gloo(saver: ModuleType) -> None:
+@patch("torch.distributed.checkpoint.state_dict_saver")
+def save_asynchronously_over_gloo(saver: ModuleType) -> Edits:
     """Its thread's collectives would fall between those of training, differently on each rank."""
     stock_save = saver.async_save
 
@@ -122,4 +163,4 @@ def _save_asynchronously_over_gloo(saver: ModuleType) -> None:
             process_group = twin_of(process_group or dist.group.WORLD)
         return stock_save(*args, process_group=process_group, **kwargs)
 
-    vars(saver)["async_save"] = async_save
+    yield Replace(saver, "async_save", async_save)

@@ -1,40 +1,58 @@
 """What torch.compile needs."""
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
-from torch_pjrt._import_hook import after_import
-
-
-def apply() -> None:
-    after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
-    after_import("torch.distributed._functional_collectives", _let_dynamo_trace_broadcast)
-    after_import("torch._subclasses.fake_tensor", _give_fake_tensors_an_index)
+from torch_pjrt.patches.registry import Add, Edits, Put, Replace, patch
 
 
-def _give_fake_tensors_an_index(fake: ModuleType) -> None:
+def _openxla(module: torch.fx.GraphModule, example_inputs: list[object], **_tuning: object) -> Any:
+    """`mode` and `options` tune Inductor, and mean nothing to XLA."""
+    from torch_pjrt import compiler  # It imports Dynamo.
+
+    return compiler.openxla(module, example_inputs)
+
+
+@patch("torch._dynamo.backends.torchxla")
+def take_over_openxla(_stock_backend: ModuleType) -> Edits:
+    """PyTorch's own backend of that name deletes unused collectives, and hides writes to inputs."""
+    backends = sys.modules["torch._dynamo.backends.registry"]._COMPILER_FNS
+    for name in ("openxla", "openxla_eval"):
+        yield Put(backends, name, _openxla)
+
+
+@patch("torch")
+def compile_with_openxla_by_default(module: ModuleType) -> Edits:
+    """Inductor, the default backend, has no code generator for the device."""
+    stock_call = module._TorchCompileInductorWrapper.__call__
+
+    @functools.wraps(stock_call)
+    def call(wrapper: object, graph: Any, inputs: list[object], *args: Any, **kwargs: Any) -> Any:
+        values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+        if any(isinstance(x, torch.Tensor) and x.device.type == "xla" for x in values):
+            return _openxla(graph, inputs)
+        return stock_call(wrapper, graph, inputs, *args, **kwargs)
+
+    yield Replace(module._TorchCompileInductorWrapper, "__call__", call)
+
+
+@patch("torch._subclasses.fake_tensor")
+def give_fake_tensors_an_index(fake: ModuleType) -> Edits:
     """Else one made on "xla" could not meet one on "xla:0". DTensor finds shapes with them too."""
     is_indexed = fake._is_indexed_device_type
-    vars(fake)["_is_indexed_device_type"] = lambda kind: kind == "xla" or is_indexed(kind)
+    yield Replace(fake, "_is_indexed_device_type", lambda kind: kind == "xla" or is_indexed(kind))
 
 
-def _take_over_openxla(_stock_backend: ModuleType) -> None:
-    """PyTorch's own backend of that name deletes unused collectives, and hides writes to inputs."""
+@patch("torch.distributed._functional_collectives")
+def trace_broadcast(functional: ModuleType) -> Edits:
+    """Dynamo would break the graph at `dist.broadcast`."""
 
-    def openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Any:
-        from torch_pjrt import compiler  # Dynamo is still being imported.
-
-        return compiler.openxla(module, example_inputs)
-
-    registry = sys.modules["torch._dynamo.backends.registry"]
-    registry._COMPILER_FNS.update(openxla=openxla, openxla_eval=openxla)
-
-
-def _let_dynamo_trace_broadcast(functional: ModuleType) -> None:
     def _remapped_broadcast(
         tensor: torch.Tensor,
         src: int | None = None,
@@ -52,5 +70,6 @@ def _let_dynamo_trace_broadcast(functional: ModuleType) -> None:
         received = functional.broadcast(tensor.detach(), group_src, group)
         tensor.detach().copy_(functional.wait_tensor(received))
 
-    functional.traceable_collective_remaps.setdefault(dist.broadcast, _remapped_broadcast)
-    vars(functional).setdefault(_remapped_broadcast.__name__, _remapped_broadcast)
+    if dist.broadcast not in functional.traceable_collective_remaps:
+        yield Put(functional.traceable_collective_remaps, dist.broadcast, _remapped_broadcast)
+        yield Add(functional, _remapped_broadcast.__name__, _remapped_broadcast)

@@ -10,20 +10,13 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from torch_pjrt import _C
-from torch_pjrt._import_hook import after_import
+from torch_pjrt.patches.registry import Edits, Replace, patch
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 
 
-def apply() -> None:
-    after_import(f"{_PACKAGE}._fsdp_init", _default_to_the_groups_device)
-    after_import(f"{_PACKAGE}._fsdp_param_group", _gather_once_the_inputs_exist)
-    after_import(f"{_PACKAGE}._fsdp_param_group", _drop_the_event_of_a_gather)
-    after_import(f"{_PACKAGE}._fsdp_state", _gather_once_the_gradient_exists)
-    after_import(f"{_PACKAGE}._fsdp_collectives", _finish_each_reduction_at_once)
-
-
-def _default_to_the_groups_device(init: ModuleType) -> None:
+@patch(f"{_PACKAGE}._fsdp_init")
+def shard_onto_the_groups_device(init: ModuleType) -> Edits:
     """Without a mesh, PyTorch would move the model to the CPU."""
     stock_mesh = init._init_default_mesh
 
@@ -32,7 +25,7 @@ def _default_to_the_groups_device(init: ModuleType) -> None:
             return stock_mesh(mesh_dim_names)
         return init.init_device_mesh("xla", (dist.get_world_size(),), mesh_dim_names=mesh_dim_names)
 
-    vars(init)["_init_default_mesh"] = default_mesh
+    yield Replace(init, "_init_default_mesh", default_mesh)
 
 
 def _plain_tensors(tree: Any) -> Iterator[torch.Tensor]:
@@ -50,7 +43,9 @@ def _hold_collectives_for(tree: Any) -> None:
         _C.hold_collectives_for(tensors)
 
 
-def _gather_once_the_inputs_exist(groups: ModuleType) -> None:
+@patch(f"{_PACKAGE}._fsdp_param_group")
+def gather_once_the_inputs_exist(groups: ModuleType) -> Edits:
+    """Else XLA would start every gather of the forward pass at once."""
     pre_forward = groups.FSDPParamGroup.pre_forward
 
     def held_pre_forward(group: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -58,10 +53,12 @@ def _gather_once_the_inputs_exist(groups: ModuleType) -> None:
             _hold_collectives_for((args, kwargs))
         return pre_forward(group, module, args, kwargs)
 
-    groups.FSDPParamGroup.pre_forward = held_pre_forward
+    yield Replace(groups.FSDPParamGroup, "pre_forward", held_pre_forward)
 
 
-def _gather_once_the_gradient_exists(states: ModuleType) -> None:
+@patch(f"{_PACKAGE}._fsdp_state")
+def gather_once_the_gradient_exists(states: ModuleType) -> Edits:
+    """Else XLA would start every gather of the backward pass at once."""
     pre_backward = states.FSDPState._pre_backward
 
     def held_pre_backward(state: Any, grad: torch.Tensor) -> Any:
@@ -69,10 +66,11 @@ def _gather_once_the_gradient_exists(states: ModuleType) -> None:
             _hold_collectives_for(grad)
         return pre_backward(state, grad)
 
-    states.FSDPState._pre_backward = held_pre_backward
+    yield Replace(states.FSDPState, "_pre_backward", held_pre_backward)
 
 
-def _finish_each_reduction_at_once(collectives: ModuleType) -> None:
+@patch(f"{_PACKAGE}._fsdp_collectives")
+def finish_each_reduction_at_once(collectives: ModuleType) -> Edits:
     """Else it would end at its first use, in the optimizer, and keep a whole gradient till then."""
     start = collectives.DefaultReduceScatter.__call__
 
@@ -82,10 +80,11 @@ def _finish_each_reduction_at_once(collectives: ModuleType) -> None:
             _hold_collectives_for(output_tensor)
         return work
 
-    collectives.DefaultReduceScatter.__call__ = reduce_scatter
+    yield Replace(collectives.DefaultReduceScatter, "__call__", reduce_scatter)
 
 
-def _drop_the_event_of_a_gather(groups: ModuleType) -> None:
+@patch(f"{_PACKAGE}._fsdp_param_group")
+def drop_the_event_of_a_gather(groups: ModuleType) -> Edits:
     """After a prefetch that nothing used, torch.accelerator would be asked to wait for it."""
     gather = groups.foreach_all_gather
 
@@ -94,4 +93,4 @@ def _drop_the_event_of_a_gather(groups: ModuleType) -> None:
         is_ours = result is not None and result.all_gather_output.is_xla
         return result._replace(all_gather_event=None) if is_ours else result
 
-    vars(groups)["foreach_all_gather"] = gather_without_event
+    yield Replace(groups, "foreach_all_gather", gather_without_event)

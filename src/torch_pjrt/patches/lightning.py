@@ -13,25 +13,22 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 from torch_pjrt import distributed, plugin, ranks, steps
-from torch_pjrt._import_hook import after_library_import
+from torch_pjrt.patches.registry import Edits, Replace, patch
+
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 
 
-def apply() -> None:
-    for fabric, trainer in (
-        ("lightning.fabric", "lightning.pytorch"),
-        ("lightning_fabric", "pytorch_lightning"),
-    ):
-        after_library_import(f"{fabric}.accelerators.xla", _offer_the_accelerator_on_request)
-        after_library_import(f"{fabric}.strategies.xla_fsdp", _broadcast_objects_of_any_size)
-        for package in (fabric, trainer):
-            after_library_import(f"{package}.strategies.xla", _broadcast_objects_of_any_size)
-            after_library_import(
-                f"{package}.strategies.launchers.xla", _run_in_place_under_torchrun
-            )
-            after_library_import(f"{package}.plugins.precision.xla", _convert_to_true_precision)
+def _in_fabric(module: str) -> list[str]:
+    return [f"{package}.{module}" for package in _FABRICS]
 
 
-def _offer_the_accelerator_on_request(module: ModuleType) -> None:
+def _in_both(module: str) -> list[str]:
+    return [f"{package}.{module}" for package in _FABRICS + _TRAINERS]
+
+
+@patch(*_in_fabric("accelerators.xla"))
+def offer_the_accelerator_on_request(module: ModuleType) -> Edits:
     """Lightning asks the base class when it chooses, and an instance's class when it was told."""
     accelerator, check_devices = module.XLAAccelerator, module._check_tpu_devices_valid
 
@@ -47,7 +44,7 @@ def _offer_the_accelerator_on_request(module: ModuleType) -> None:
         is_launched = dist.is_torchelastic_launched()
         return ranks.local_world_size() if is_launched else plugin.local_device_count()
 
-    def make_and_check_devices(devices: object) -> None:
+    def make_and_check_devices(devices: object, *args: Any, **kwargs: Any) -> None:
         if dist.is_torchelastic_launched():
             if ranks.world_size() > 1 and devices != count_devices():
                 raise ValueError(
@@ -55,17 +52,19 @@ def _offer_the_accelerator_on_request(module: ModuleType) -> None:
                 )
         elif isinstance(devices, int) and devices > 1 and plugin.device_type() == "CPU":
             os.environ["CPU_NUM_DEVICES"] = str(devices)
-        check_devices(devices)
+        check_devices(devices, *args, **kwargs)
 
-    accelerator.__new__ = make
-    accelerator.is_available = staticmethod(lambda: False)
-    accelerator.auto_device_count = staticmethod(count_devices)
+    yield Replace(accelerator, "__new__", staticmethod(make))
+    yield Replace(accelerator, "is_available", staticmethod(lambda: False))
+    yield Replace(accelerator, "auto_device_count", staticmethod(count_devices))
+    yield Replace(module, "_check_tpu_devices_valid", make_and_check_devices)
     # It takes the version from the metadata of a distribution named torch_xla.
-    vars(module).update(_XLA_GREATER_EQUAL_2_1=True, _XLA_GREATER_EQUAL_2_5=True)
-    vars(module)["_check_tpu_devices_valid"] = make_and_check_devices
+    yield Replace(module, "_XLA_GREATER_EQUAL_2_1", True)
+    yield Replace(module, "_XLA_GREATER_EQUAL_2_5", True)
 
 
-def _run_in_place_under_torchrun(module: ModuleType) -> None:
+@patch(*_in_both("strategies.launchers.xla"))
+def run_in_place_under_torchrun(module: ModuleType) -> Edits:
     """Every rank would wait for the result that the first sends to the process that forked it."""
     fork = module._XLALauncher.launch
 
@@ -75,27 +74,29 @@ def _run_in_place_under_torchrun(module: ModuleType) -> None:
         kwargs.pop("trainer", None)
         return function(*args, **kwargs)
 
-    module._XLALauncher.launch = launch
+    yield Replace(module._XLALauncher, "launch", launch)
 
 
-def _broadcast_objects_of_any_size(module: ModuleType) -> None:
+@patch(*_in_both("strategies.xla"), *_in_fabric("strategies.xla_fsdp"))
+def broadcast_objects_of_any_size(module: ModuleType) -> Edits:
     """Each rank would receive into the pickle of its own object, whatever the sender's size."""
     strategy = getattr(module, "XLAFSDPStrategy", None) or module.XLAStrategy
     broadcast_tensor = strategy.broadcast
 
-    def broadcast(self: Any, obj: Any, src: int = 0) -> Any:
+    def broadcast(self: Any, obj: Any, src: int = 0, *args: Any, **kwargs: Any) -> Any:
         if not self._launched or isinstance(obj, torch.Tensor):
-            return broadcast_tensor(self, obj, src)
+            return broadcast_tensor(self, obj, src, *args, **kwargs)
         steps.end_step("Lightning broadcast an object")
         saved = io.BytesIO()
         torch.save(obj if self.global_rank == src else None, saved)
         payload = distributed.gather_bytes(range(ranks.world_size()), saved.getvalue())[src]
         return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
 
-    strategy.broadcast = broadcast
+    yield Replace(strategy, "broadcast", broadcast)
 
 
-def _convert_to_true_precision(module: ModuleType) -> None:
+@patch(*_in_both("plugins.precision.xla"))
+def convert_to_true_precision(module: ModuleType) -> Edits:
     """It relies on XLA_USE_BF16, under which PyTorch/XLA's float32 tensors held bfloat16."""
     precision, set_up = module.XLAPrecision, module.XLAPrecision.__init__
 
@@ -113,5 +114,6 @@ def _convert_to_true_precision(module: ModuleType) -> None:
 
         return data if self.precision == "32-true" else tree_map_only(torch.Tensor, convert, data)
 
-    precision.__init__ = set_up_without_variables
-    precision.convert_module, precision.convert_input = convert_module, convert_input
+    yield Replace(precision, "__init__", set_up_without_variables)
+    yield Replace(precision, "convert_module", convert_module)
+    yield Replace(precision, "convert_input", convert_input)

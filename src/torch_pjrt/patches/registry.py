@@ -76,6 +76,10 @@ class Patch:
     def name(self) -> str:
         return self.editor.__name__
 
+    @property
+    def is_tried(self) -> bool:
+        return self._module is not None
+
     def apply(self, module: ModuleType) -> None:
         self._module = module
         try:

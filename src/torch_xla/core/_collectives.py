@@ -92,10 +92,25 @@ def _scaled(tensor: torch.Tensor, scale: float) -> torch.Tensor:
     return tensor if scale == 1 else (tensor * scale).to(tensor.dtype)
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Gives a result that requires grad, and passes none on."""
+
+    @staticmethod
+    def forward(context: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
 def _keeping_requires_grad(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    # Dynamo cannot make a leaf in the middle of a graph.
-    keep = source.requires_grad and not torch.compiler.is_compiling()
-    return result.detach().requires_grad_() if keep else result
+    if not source.requires_grad:
+        return result
+    if not torch.compiler.is_compiling():
+        return result.detach().requires_grad_()
+    with torch.enable_grad():  # Dynamo cannot make a leaf in the middle of a graph.
+        return _WithoutGradient.apply(result, source)  # type: ignore[no-any-return]
 
 
 def _check_count(call: str, count: int, group: _Group) -> None:
