@@ -11,7 +11,6 @@ import tempfile
 import threading
 from pathlib import Path
 
-import pytest
 import torch
 from needed import COVERED, without
 from support import PRETRAINED, executions, same
@@ -110,16 +109,6 @@ def prepared_loader():
 @scenario("skip_batches_of_any_loader")
 def skipping_batches():
     assert len(list(accelerator().skip_first_batches(DataLoader(range(8), 2), 1))) == 3
-
-
-@scenario("scale_float16_gradients_on_the_device")
-def float16():
-    job, layer = accelerator(mixed_precision="fp16"), nn.Linear(1, 1)
-    layer, optimizer = job.prepare(layer, torch.optim.SGD(layer.parameters(), 1.0))
-    before = layer.bias.item()
-    job.backward(layer(torch.ones(1, device="xla")).sum() / 4)
-    optimizer.step()
-    assert layer.bias.item() == pytest.approx(before - 0.25, abs=1e-3)
 
 
 def trainer(kind=None, **options):

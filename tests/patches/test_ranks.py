@@ -67,6 +67,10 @@ def saving_thread_keeps_off_the_training_group():
 
 
 def attention_by_head():
+    def refuse(*_):
+        raise AssertionError("DTensor searches through a decomposition, which takes minutes")
+
+    torch.distributed.tensor._decompositions.DecompShardingStrategy.propagate_strategy = refuse
     x = distribute_tensor(torch.randn(1, 2, 4, 8), init_device_mesh("xla", (2,)), [Shard(1)])
     attended = nn.functional.scaled_dot_product_attention(x.requires_grad_(), x, x)
     assert attended.placements == torch.autograd.grad(attended, x, x)[0].placements == (Shard(1),)
@@ -78,9 +82,8 @@ def sharding_without_a_mesh():
 
 
 def few_layers_are_whole():
-    os.environ["TORCH_PJRT_STAGE_OPS"] = "2048"  # As on accelerators.
-    assert test_fully_shard.scratch_in_layers(frozen=False) < 5
-    assert test_fully_shard.scratch_in_layers(frozen=True) < 5
+    assert test_fully_shard.scratch_in_layers(frozen=False) < 3
+    assert test_fully_shard.scratch_in_layers(frozen=True) < 3
 
 
 SCENARIOS = {
@@ -95,13 +98,17 @@ SCENARIOS = {
     "shard_onto_the_groups_device": sharding_without_a_mesh,
     "shard_attention": attention_by_head,
     "gather_once_the_inputs_exist": few_layers_are_whole,
-    "gather_once_the_gradient_exists": few_layers_are_whole,
     "finish_each_reduction_at_once": few_layers_are_whole,
     "drop_the_event_of_a_gather": (
         test_fully_shard.test_offloading_and_a_prefetch_that_nothing_uses.body
     ),
 }
 COVERED.update(SCENARIOS)
+
+
+def use_long_stages(_rank):
+    """As on accelerators, where no boundary between stages paces the collectives."""
+    os.environ["TORCH_PJRT_STAGE_OPS"] = "2048"
 
 
 def run_with(name):
@@ -117,4 +124,4 @@ def fail_without(name):
 def test_the_patch_is_needed(name):
     backend = None if SCENARIOS[name] is mesh_that_makes_the_default_group else "xla"
     for run in (run_with, fail_without):
-        run_ranks(2, run, backend=backend, timeout=60, name=name)
+        run_ranks(2, run, backend=backend, prepare=use_long_stages, timeout=60, name=name)

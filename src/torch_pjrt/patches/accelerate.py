@@ -194,17 +194,3 @@ def skip_batches_of_any_loader(package: ModuleType) -> Edits:
             state.distributed_type = package.DistributedType.XLA
 
     yield from guest.replace_everywhere(package, skip, skip_first_batches)
-
-
-@patch("accelerate.accelerator")
-def scale_float16_gradients_on_the_device(module: ModuleType) -> Edits:
-    """`mixed_precision="fp16"` would get the CPU's GradScaler, which refuses an xla loss."""
-    make = module.get_grad_scaler
-
-    @functools.wraps(make)
-    def get_grad_scaler(distributed_type: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if distributed_type == "XLA":
-            return torch.amp.GradScaler("xla", *args, **kwargs)
-        return make(distributed_type, *args, **kwargs)
-
-    yield Replace(module, "get_grad_scaler", get_grad_scaler)
