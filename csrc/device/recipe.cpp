@@ -23,6 +23,8 @@ struct Target {
   Type type;
   bool conjugated = false;
   bool negated = false;
+  // The argument whose value it keeps if the data makes the call fail.
+  std::optional<size_t> kept;
 
   Op fit(Op value) const {
     value = convert(value, type.dtype);
@@ -51,7 +53,11 @@ struct BoundLowering {
     for (size_t i = 0; i < reads.size(); ++i) tensors[reads[i]] = operands[i];
     ops::Call call(signature, emission, tensors, scalars);
     Ops values = results_of(call);
-    for (size_t i = 0; i < values.size(); ++i) values[i] = targets[i].fit(values[i]);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = targets[i].fit(values[i]);
+      if (const std::optional<size_t> kept = targets[i].kept; kept && call.is_refused())
+        values[i] = select(call.is_refused(), tensors[*kept], values[i]);
+    }
     return values;
   }
 
@@ -97,18 +103,24 @@ graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments
   const Ops values = bound.results_of(call);
 
   graph::Template pattern{.name = bound.signature.op};
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!call.tensors_read()[i]) continue;
-    recipe.reads.push_back(i);
-    pattern.operands.push_back(geometry_of(*arguments.tensors[i]));
-  }
+  std::vector<bool> is_read = call.tensors_read();
   for (const auto& [tensor, value] : call.mutations()) recipe.writes.push_back(tensor);
   for (size_t i : recipe.writes) {
     const bool is_argument = i < tensors.size();
     pattern.results.push_back(geometries[i]);
-    bound.targets.push_back({geometries[i].type(), is_argument && arguments.tensors[i]->is_conj(),
-                             is_argument && arguments.tensors[i]->is_neg()});
-    bound.targets.back().fit(values[bound.targets.size() - 1]);
+    Target target{geometries[i].type(), is_argument && arguments.tensors[i]->is_conj(),
+                  is_argument && arguments.tensors[i]->is_neg()};
+    target.fit(values[bound.targets.size()]);
+    if (is_argument && call.is_refused() && tensors[i].type() == target.type) {
+      target.kept = i;
+      is_read[i] = true;
+    }
+    bound.targets.push_back(std::move(target));
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!is_read[i]) continue;
+    recipe.reads.push_back(i);
+    pattern.operands.push_back(geometry_of(*arguments.tensors[i]));
   }
   if (recipe.writes.empty()) return nullptr;
   pattern.concatenates = bound.lowering->traits.concatenates && !bound.targets[0].conjugated &&

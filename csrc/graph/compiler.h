@@ -12,6 +12,7 @@ namespace torch_pjrt::graph {
 struct CompileOptions {
   pjrt::Options overrides;
   bool host_kernels = false;
+  bool for_cpu = false;
   // Whether the text says which line recorded each op.
   bool source_lines = false;
   // About the most ops that are compiled together.

@@ -10,6 +10,10 @@
 namespace torch_pjrt::graph {
 namespace {
 
+// The algebraic simplifier changes the range, the exactness and the NaNs of float arithmetic. The
+// other erases the optimization barriers that hlo/guards.h needs.
+constexpr const char* kUnsafeCpuPasses = "algsimp,cse_barrier_expander";
+
 class ScopedEnvironment {
  public:
   explicit ScopedEnvironment(const std::map<std::string, std::string>& variables) {
@@ -87,6 +91,9 @@ Started start_plugin(const Setup& setup) {
   const pjrt::Client& first = *started.devices[0];
   CompileOptions& options = started.compile_options;
   options.overrides.merge(known_to(first, setup.tentative_overrides));
+  options.for_cpu = first.is_host();
+  if (options.for_cpu)
+    options.overrides.try_emplace("xla_disable_hlo_passes", std::string(kUnsafeCpuPasses));
   options.host_kernels = options.host_kernels && pjrt::has_host_functions(first);
   return started;
 }

@@ -223,6 +223,7 @@ ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileO
   Emission emission;
   emission.builder.host_kernels = options.host_kernels;
   emission.builder.portable = options.portable;
+  emission.builder.for_cpu = options.for_cpu && !options.portable;
   emission.source_lines = options.source_lines;
   hlo::Builder& builder = emission.builder;
   hlo::Ops inputs;

@@ -30,8 +30,8 @@ Ops while_loop(const Ops& state, const std::function<Op(const Ops&)>& goes_on,
   Builder& builder = state.at(0).builder();
   const std::vector<Type> types = types_of(state);
   const std::string condition =
-      builder.region(types, [&](const Ops& now) { return Ops{goes_on(now)}; });
-  const std::string body = builder.region(types, step);
+      builder.region(types, [&](const Ops& now) { return Ops{goes_on(now)}; }, true);
+  const std::string body = builder.region(types, step, true);
   return builder.emit_many("stablehlo.while", state, types, "", condition + ", " + body);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "hlo/elementwise.h"
+#include "hlo/guards.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -113,15 +114,27 @@ Op reshape(Op x, const Dims& dims) {
   if (x.numel() != product(dims)) {
     throw std::invalid_argument(cat("cannot reshape [", join(x.dims()), "] to [", join(dims), "]"));
   }
-  return x.builder().emit("stablehlo.reshape", {x}, {x.dtype(), dims});
+  if (const std::optional<Origin> origin = x.origin(); origin && origin->permutation.empty())
+    return reshape(origin->source, dims);
+  const Op result = x.builder().emit("stablehlo.reshape", {x}, {x.dtype(), dims});
+  result.origin() = Origin{x};
+  return result;
 }
 
 Op flatten(Op x) { return reshape(x, {x.numel()}); }
 
 Op transpose(Op x, const Dims& permutation) {
   if (std::ranges::is_sorted(permutation)) return x;
-  return x.builder().emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
-                          "permutation = " + array_attribute(permutation));
+  if (const std::optional<Origin> origin = x.origin(); origin && !origin->permutation.empty())
+    return transpose(origin->source, pick(origin->permutation, permutation));
+  const Dims dims = pick(x.dims(), permutation);
+  Dims moved = permutation;
+  std::erase_if(moved, [&](int64_t axis) { return x.dim(axis) == 1; });
+  if (std::ranges::is_sorted(moved)) return reshape(x, dims);
+  const Op result = x.builder().emit("stablehlo.transpose", {x}, {x.dtype(), dims},
+                                     "permutation = " + array_attribute(permutation));
+  result.origin() = Origin{x, permutation};
+  return result;
 }
 
 Op reverse(Op x, const Dims& axes) {
@@ -188,7 +201,7 @@ Op dynamic_slice(Op x, const Ops& starts, const Dims& sizes) {
 
 Op dynamic_update_slice(Op x, Op update, const Ops& starts) {
   if (update.dims() == x.dims()) return update;
-  Ops operands = {x, update};
+  Ops operands = {x, materialized(update)};
   operands.insert(operands.end(), starts.begin(), starts.end());
   return x.builder().emit("stablehlo.dynamic_update_slice", operands, x.type());
 }

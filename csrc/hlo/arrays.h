@@ -1,5 +1,6 @@
 // Operations that rearrange, index, reduce and contract arrays, named as in the StableHLO
-// specification. Those that would change nothing return their operand.
+// specification. Those that would change nothing return their operand, and two reshapes or two
+// transposes become one.
 #pragma once
 
 #include <functional>
@@ -39,7 +40,7 @@ using CombineMany = std::function<Ops(const Ops&)>;
 // `indices` ends in an axis of coordinates along the leading axes of `x`, which must be in range.
 // The result has the other axes of `indices`, then the other axes of `x`.
 Op gather(Op x, Op indices);
-// The reverse of gather: combines each of `updates` into the place its index names.
+// The reverse of gather: combines each of `updates` into the place its index names, if any.
 Op scatter(Op x, Op indices, Op updates, const Combine& combine);
 
 Ops reduce(const Ops& arrays, const Ops& identities, const Dims& axes, const CombineMany& combine);

@@ -73,6 +73,8 @@ const Type& Op::type() const { return builder().definitions_[id_].type; }
 
 std::optional<int64_t> Op::known_integer() const { return builder().definitions_[id_].integer; }
 
+std::optional<Origin>& Op::origin() const { return builder().definitions_[id_].origin; }
+
 Op Builder::define(const Type& type) {
   definitions_.push_back({.type = type});
   return {this, definitions_.size() - 1};
@@ -137,13 +139,28 @@ Op Builder::emit(std::string_view name, const Ops& operands, const Type& result,
 }
 
 std::string Builder::region(const std::vector<Type>& parameters,
-                            const std::function<Ops(const Ops&)>& body) {
+                            const std::function<Ops(const Ops&)>& body, bool is_loop) {
   Ops arguments;
   for (const Type& type : parameters) arguments.push_back(define(type));
   std::string outer = std::exchange(body_, "");
+  const bool was_closed = std::exchange(is_in_closed_region_, is_in_closed_region_ || !is_loop);
+  ++region_depth_;
   emit_many("stablehlo.return", body(arguments), {});
+  --region_depth_;
+  is_in_closed_region_ = was_closed;
   const std::string inner = std::exchange(body_, std::move(outer));
   return "{\n    ^body(" + join(arguments, ", ", declaration_of) + "):\n" + inner + "    }";
+}
+
+Op Builder::unknown_zero(DType dtype) {
+  if (!for_cpu || is_in_closed_region_) return {};
+  Op& zero = unknown_zeros_[dtype];
+  if (!zero) {
+    body_.swap(prologue_);
+    zero = emit("stablehlo.optimization_barrier", {real(-0.0, dtype)}, {dtype, {}});
+    body_.swap(prologue_);
+  }
+  return zero;
 }
 
 void Builder::locate(std::string_view op, std::string_view file, int line) {
@@ -153,7 +170,7 @@ void Builder::locate(std::string_view op, std::string_view file, int line) {
 
 std::string Builder::finish(const Ops& results) const {
   return cat("module @torch_pjrt {\n  func.func @main(", join(parameters_, ", ", std::identity()),
-             ") -> (", spelled_types(results), ") {\n", body_, "    \"func.return\"(",
+             ") -> (", spelled_types(results), ") {\n", prologue_, body_, "    \"func.return\"(",
              names_of(results), ") : (", spelled_types(results), ") -> ()\n  }\n}\n");
 }
 

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,7 @@
 namespace torch_pjrt::hlo {
 
 class Builder;
+struct Origin;
 
 // A value in the function being built. The default one is absent.
 class Op {
@@ -31,6 +33,7 @@ class Op {
   int64_t dim(int64_t axis) const { return dims().at(axis < 0 ? axis + rank() : axis); }
   // The value of a scalar that was made by Builder::integer.
   std::optional<int64_t> known_integer() const;
+  std::optional<Origin>& origin() const;
   std::string name() const { return '%' + std::to_string(id_); }
 
  private:
@@ -39,6 +42,13 @@ class Op {
 };
 
 using Ops = std::vector<Op>;
+
+// What a reshaped or transposed value was made from, so that a second such op can start there.
+struct Origin {
+  Op source;
+  // Empty for a reshape.
+  Dims permutation;
+};
 
 class Builder {
  public:
@@ -54,9 +64,13 @@ class Builder {
                 std::string_view attributes = "", std::string_view regions = "");
   Op emit(std::string_view name, const Ops& operands, const Type& result,
           std::string_view attributes = "", std::string_view regions = "");
-  // A function, as reduce and while take.
+  // A function, as reduce and while take. Only a loop's may use values from outside it.
   std::string region(const std::vector<Type>& parameters,
-                     const std::function<Ops(const Ops&)>& body);
+                     const std::function<Ops(const Ops&)>& body, bool is_loop = false);
+  bool is_in_region() const { return region_depth_ > 0; }
+  // A zero, negative if it is a float, whose value XLA's CPU backend cannot know. Absent for other
+  // backends, and in a region that cannot use it. See hlo/guards.h.
+  Op unknown_zero(DType dtype);
 
   // What is emitted from now on is marked as part of this op, and of this line if it is known.
   void locate(std::string_view op, std::string_view file, int line);
@@ -67,12 +81,15 @@ class Builder {
   bool host_kernels = false;
   // Whether it must be StableHLO alone: no CHLO, and no call into this library.
   bool portable = false;
+  // Whether XLA's CPU backend will compile it.
+  bool for_cpu = false;
 
  private:
   friend class Op;
   struct Definition {
     Type type;
     std::optional<int64_t> integer;
+    std::optional<Origin> origin;
   };
 
   Op define(const Type& type);
@@ -80,7 +97,11 @@ class Builder {
 
   std::deque<Definition> definitions_;  // A deque, so that Op::type() stays valid.
   std::vector<std::string> parameters_;
+  std::string prologue_;  // What every region can use.
   std::string body_;
+  std::map<DType, Op> unknown_zeros_;
+  int region_depth_ = 0;
+  bool is_in_closed_region_ = false;
   std::string location_;
 };
 

@@ -1,12 +1,14 @@
 #include "hlo/elementwise.h"
 
 #include <cmath>
+#include <set>
 #include <stdexcept>
 #include <utility>
 
 #include "base/text.h"
 #include "hlo/arrays.h"
 #include "hlo/chlo.h"
+#include "hlo/guards.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -43,22 +45,41 @@ Op to_real(std::string_view name, Op x) {
   return x.builder().emit(name, {x}, {real_of(x.dtype()), x.dims()});
 }
 
+// XLA expands these into polynomials, or calls a library.
+bool is_elementary(std::string_view name) {
+  static const auto& names = *new std::set<std::string_view>{
+      "atan2", "cosine", "exponential", "exponential_minus_one", "log", "log_plus_one", "power",
+      "sine",  "tan",    "tanh"};
+  return name.starts_with("chlo.") || names.contains(name.substr(name.find('.') + 1));
+}
+
+Op elementwise(std::string_view name, Ops operands) {
+  Builder& builder = operands[0].builder();
+  if (builder.portable && name.starts_with("chlo.")) return expand_chlo(name, operands);
+  if (!is_elementary(name)) return builder.emit(name, operands, operands[0].type());
+  for (Op& operand : operands) operand = unknown_to_llvm(operand);
+  return rounded_once(builder.emit(name, operands, operands[0].type()));
+}
+
 }  // namespace
 
-Op unary(std::string_view name, Op x) {
-  if (x.builder().portable && name.starts_with("chlo.")) return expand_chlo(name, {x});
-  return x.builder().emit(name, {x}, x.type());
-}
+Op unary(std::string_view name, Op x) { return elementwise(name, {x}); }
 
 Op binary(std::string_view name, Term a, Term b) {
   const auto [left, right] = align(name, a, b);
-  if (left.builder().portable && name.starts_with("chlo.")) return expand_chlo(name, {left, right});
-  return left.builder().emit(name, {left, right}, left.type());
+  return elementwise(name, {left, right});
+}
+
+Op operator*(Term a, Term b) {
+  const auto [x, y] = align("stablehlo.multiply", a, b);
+  if (is_complex(x.dtype()) && x.builder().for_cpu) {
+    return complex(real(x) * real(y) - imag(x) * imag(y), real(x) * imag(y) + imag(x) * real(y));
+  }
+  return rounded_once(binary("stablehlo.multiply", x, y));
 }
 
 Op operator+(Term a, Term b) { return binary("stablehlo.add", a, b); }
 Op operator-(Term a, Term b) { return binary("stablehlo.subtract", a, b); }
-Op operator*(Term a, Term b) { return binary("stablehlo.multiply", a, b); }
 Op operator/(Term a, Term b) { return binary("stablehlo.divide", a, b); }
 Op operator%(Term a, Term b) { return binary("stablehlo.remainder", a, b); }
 Op operator&(Term a, Term b) { return binary("stablehlo.and", a, b); }
@@ -128,7 +149,7 @@ Op convert(Op x, DType dtype) {
   return converted;
 }
 
-Op opaque(Op constant) { return unary("stablehlo.optimization_barrier", constant); }
+Op opaque(Op x) { return unary("stablehlo.optimization_barrier", x); }
 
 Op lowest(Builder& builder, DType dtype) {
   if (is_inexact(dtype)) return builder.real(-HUGE_VAL, dtype);

@@ -60,9 +60,9 @@ Op conj(Op x);
 // Converts as C++ does: nonzero is true, and floats reach narrow integers by wrapping around.
 Op convert(Op x, DType dtype);
 
-// Keeps XLA from rewriting arithmetic on a constant in ways that round differently, such as
-// dividing by multiplying with its reciprocal.
-Op opaque(Op constant);
+// Keeps XLA from seeing how a value was made. Else it rewrites arithmetic on a constant in ways
+// that round differently, such as dividing by multiplying with its reciprocal.
+Op opaque(Op x);
 
 // The identities of maximum and minimum.
 Op lowest(Builder& builder, DType dtype);

@@ -17,7 +17,9 @@ TORCH_PJRT_WIDELY_VECTORIZED void update_by_adam(const pjrt::HostCall& call, Ran
   const auto decay = static_cast<float>(is_decoupled ? 0 : setting(3));
   const auto kept = static_cast<float>(is_decoupled ? 1 - rate * setting(3) : 1);
   const auto epsilon = static_cast<float>(setting(4));
-  const auto mean_rate = static_cast<float>(1 - beta1);
+  // As lerp does, the mean moves from the nearer end, so that a beta1 of zero gives the gradient.
+  const bool from_mean = beta1 > 0.5;
+  const auto mean_rate = static_cast<float>(from_mean ? 1 - beta1 : -beta1);
   const auto square_rate = static_cast<float>(1 - beta2);
   const auto square_kept = static_cast<float>(beta2);
   const auto correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, count)));
@@ -30,7 +32,7 @@ TORCH_PJRT_WIDELY_VECTORIZED void update_by_adam(const pjrt::HostCall& call, Ran
   for (int64_t i = some.start; i < some.start + some.size; ++i) {
     const float parameter = parameters[i];
     const float grad = grads[i] + (decay == 0 ? 0 : decay * parameter);
-    const float mean = means[i] += mean_rate * (grad - means[i]);
+    const float mean = means[i] = (from_mean ? means[i] : grad) + mean_rate * (grad - means[i]);
     const float square = squares[i] = squares[i] * square_kept + square_rate * grad * grad;
     parameters[i] = parameter * kept - step * mean / (std::sqrt(square) * correction + epsilon);
   }

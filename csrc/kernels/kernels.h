@@ -14,7 +14,9 @@ void register_normalization(const pjrt::Client& client);
 void register_pooling(const pjrt::Client& client);
 void register_product(const pjrt::Client& client);
 void register_reduction(const pjrt::Client& client);
+void register_scan(const pjrt::Client& client);
 void register_softmax(const pjrt::Client& client);
+void register_thin_product(const pjrt::Client& client);
 
 inline void register_kernels(const pjrt::Client& client) {
   register_adam(client);
@@ -25,7 +27,9 @@ inline void register_kernels(const pjrt::Client& client) {
   register_pooling(client);
   register_product(client);
   register_reduction(client);
+  register_scan(client);
   register_softmax(client);
+  register_thin_product(client);
 }
 
 }  // namespace torch_pjrt::kernels

@@ -52,4 +52,13 @@ template <typename Term>
   return total;
 }
 
+// In float64 throughout, where a sum of equal floats is exact and no square overflows.
+template <typename Term>
+[[gnu::always_inline]] inline double wide_sum_over(int64_t count, const Term& term) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += term(i);
+  return total;
+}
+
 }  // namespace torch_pjrt::kernels

@@ -1,4 +1,6 @@
 // Float32 layer norm, and the sums of the other norms, each in one trip through memory.
+#include <array>
+#include <numeric>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -8,6 +10,8 @@
 
 namespace torch_pjrt::kernels {
 namespace {
+
+[[gnu::always_inline]] inline double squared(double x) { return x * x; }
 
 TORCH_PJRT_WIDELY_VECTORIZED void normalize_rows(const pjrt::HostCall& call, Range rows) {
   const int64_t width = call.operand(0).dims[1];
@@ -21,10 +25,10 @@ TORCH_PJRT_WIDELY_VECTORIZED void normalize_rows(const pjrt::HostCall& call, Ran
   const auto epsilon = std::bit_cast<double>(call.config()[0]);
   for (int64_t row = rows.start; row < rows.end(); ++row) {
     const float* const x = input + row * width;
-    const auto mean = static_cast<float>(sum_over(width, [&](int64_t i) { return x[i]; }) / count);
-    const double squares =
-        sum_over(width, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
-    const float scale = 1 / std::sqrt(static_cast<float>(squares / count + epsilon));
+    const double center = wide_sum_over(width, [&](int64_t i) { return x[i]; }) / count;
+    const double squares = wide_sum_over(width, [&](int64_t i) { return squared(x[i] - center); });
+    const auto mean = static_cast<float>(center);
+    const auto scale = static_cast<float>(1 / std::sqrt(squares / count + epsilon));
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i)
       output[row * width + i] = (x[i] - mean) * scale * weight[i] + bias[i];
@@ -94,22 +98,62 @@ template <typename Term>
   double total = 0;
   for (int64_t sample = 0; sample < dims[0]; ++sample) {
     const int64_t first = (sample * dims[1] + channel) * dims[2];
-    total += sum_over(dims[2], [&](int64_t i) { return term(first + i); });
+    total += wide_sum_over(dims[2], [&](int64_t i) { return term(first + i); });
   }
   return total;
 }
 
+void store_moments(const pjrt::HostCall& call, int64_t channel, double mean, double squares) {
+  const double variance = squares / std::bit_cast<double>(call.config()[0]);
+  floats(call.result(0))[channel] = static_cast<float>(mean);
+  floats(call.result(1))[channel] = static_cast<float>(variance);
+  floats(call.result(2))[channel] = static_cast<float>(std::sqrt(variance));
+}
+
+constexpr int64_t kFewestPlaces = 16;
+
+// With few places, a vector spans several channels, and the loop goes down the samples.
+TORCH_PJRT_WIDELY_VECTORIZED void find_moments_across(const pjrt::HostCall& call, Range channels) {
+  constexpr int64_t kWidth = 1024;
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  const int64_t places = dims[2];
+  const auto count = static_cast<double>(dims[0] * places);
+  std::array<double, kWidth> means;
+  std::array<double, kWidth> sums;
+  for (int64_t first = channels.start; first < channels.end(); first += kWidth / places) {
+    const int64_t width = std::min(kWidth / places, channels.end() - first) * places;
+    const float* const start = floats(call.operand(0)) + first * places;
+    const auto total_at = [&](int64_t i) {
+      return std::accumulate(&sums[i], &sums[i] + places, 0.0);
+    };
+    std::fill_n(sums.begin(), width, 0);
+    for (int64_t sample = 0; sample < dims[0]; ++sample) {
+      const float* const x = start + sample * dims[1] * places;
+      for (int64_t i = 0; i < width; ++i) sums[i] += x[i];
+    }
+    for (int64_t i = 0; i < width; i += places) std::fill_n(&means[i], places, total_at(i) / count);
+    std::fill_n(sums.begin(), width, 0);
+    for (int64_t sample = 0; sample < dims[0]; ++sample) {
+      const float* const x = start + sample * dims[1] * places;
+      for (int64_t i = 0; i < width; ++i) sums[i] += squared(x[i] - means[i]);
+    }
+    for (int64_t i = 0; i < width; i += places)
+      store_moments(call, first + i / places, means[i], total_at(i));
+  }
+}
+
 TORCH_PJRT_WIDELY_VECTORIZED void find_moments(const pjrt::HostCall& call, Range channels) {
   const std::span<const int64_t> dims = call.operand(0).dims;
+  if (dims[2] < kFewestPlaces) {
+    find_moments_across(call, channels);
+    return;
+  }
   const float* const x = floats(call.operand(0));
   const auto count = static_cast<double>(dims[0] * dims[2]);
   for (int64_t channel = channels.start; channel < channels.end(); ++channel) {
-    const auto mean = static_cast<float>(
-        sum_over_channel(dims, channel, [&](int64_t i) { return x[i]; }) / count);
-    const double squares =
-        sum_over_channel(dims, channel, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
-    floats(call.result(0))[channel] = mean;
-    floats(call.result(1))[channel] = static_cast<float>(squares / count);
+    const double mean = sum_over_channel(dims, channel, [&](int64_t i) { return x[i]; }) / count;
+    store_moments(call, channel, mean,
+                  sum_over_channel(dims, channel, [&](int64_t i) { return squared(x[i] - mean); }));
   }
 }
 
@@ -137,7 +181,8 @@ void for_each_channel(const pjrt::HostCall& call) {
 void register_normalization(const pjrt::Client& client) {
   pjrt::register_host_function<layer_norm>(client, ops::kLayerNormKernel);
   pjrt::register_host_function<layer_norm_backward>(client, ops::kLayerNormBackwardKernel);
-  // ([sample, channel, place]) -> each channel's mean and variance.
+  // ([sample, channel, place]) -> each channel's mean, variance and deviation, given the bits of
+  // the variance's divisor.
   pjrt::register_host_function<for_each_channel<find_moments>>(client, ops::kMomentsKernel);
   // (grad, input, mean) -> each channel's sums of grad and of grad * (input - mean).
   pjrt::register_host_function<for_each_channel<find_gradient_sums>>(client,

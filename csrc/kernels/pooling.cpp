@@ -18,26 +18,29 @@ void for_each_plane(const pjrt::HostCall& call, int64_t planes, int64_t size,
   });
 }
 
-// The places in a plane that each window covers, with repeats where it reaches into the padding.
+// The places in a plane that some windows cover, with repeats where it reaches into the padding.
 // They are by tap, then by window, so that the loop over windows has no dependence.
-std::vector<int32_t> window_places(const pjrt::HostCall& call) {
+std::vector<int32_t> window_places(const pjrt::HostCall& call, Range windows) {
   const std::span<const int64_t> config = call.config();
   const auto along = [&](int axis, int64_t window, int64_t tap) {
     const int64_t size = call.operand(0).dims[1 + axis];
     const int64_t dilation = config[6 + axis];
     int64_t place = window * config[2 + axis] - config[4 + axis] + tap * dilation;
-    while (place < 0) place += dilation;
-    while (place >= size) place -= dilation;
+    if (place < 0) place += parts_in(-place, dilation) * dilation;
+    if (place >= size) place -= parts_in(place - size + 1, dilation) * dilation;
     return std::max<int64_t>(place, 0);
   };
-  const std::span<const int64_t> windows = call.result(0).dims;
-  std::vector<int32_t> places;
-  std::vector<int64_t> columns(windows[2]);
+  const int64_t across = call.result(0).dims[2];
+  const int64_t width = call.operand(0).dims[2];
+  std::vector<int32_t> places(config[0] * config[1] * windows.size);
+  int32_t* next = places.data();
   for (int64_t tap = 0; tap < config[0] * config[1]; ++tap) {
-    for (int64_t j = 0; j < windows[2]; ++j) columns[j] = along(1, j, tap % config[1]);
-    for (int64_t i = 0; i < windows[1]; ++i) {
-      const int64_t row = along(0, i, tap / config[1]) * call.operand(0).dims[2];
-      for (int64_t column : columns) places.push_back(static_cast<int32_t>(row + column));
+    for (int64_t i = windows.start / across; i * across < windows.end(); ++i) {
+      const int64_t row = along(0, i, tap / config[1]) * width;
+      const int64_t column_tap = tap % config[1];
+      const int64_t end = std::min(across, windows.end() - i * across);
+      for (int64_t j = std::max<int64_t>(windows.start - i * across, 0); j < end; ++j)
+        *next++ = static_cast<int32_t>(row + along(1, j, column_tap));
     }
   }
   return places;
@@ -67,13 +70,18 @@ void max_pool(const pjrt::HostCall& call) {
   const pjrt::HostArray input = call.operand(0);
   const int64_t size = input.dims[1] * input.dims[2];
   const int64_t count = call.result(0).dims[1] * call.result(0).dims[2];
-  const std::vector<int32_t> places = window_places(call);
   auto* const best = static_cast<float*>(call.result(0).data);
   auto* const chosen = static_cast<int32_t*>(call.result(1).data);
-  for_each_plane(call, input.dims[0], std::ssize(places), [&](int64_t plane) {
-    pool_plane(static_cast<const float*>(input.data) + plane * size, places, count,
-               best + plane * count, chosen + plane * count);
-  });
+  constexpr int64_t kMostPlaces = int64_t{1} << 17;
+  const int64_t at_once = parts_in(kMostPlaces, call.config()[0] * call.config()[1]);
+  for (int64_t first = 0; first < count; first += at_once) {
+    const Range windows{first, std::min(at_once, count - first)};
+    const std::vector<int32_t> places = window_places(call, windows);
+    for_each_plane(call, input.dims[0], std::ssize(places), [&](int64_t plane) {
+      pool_plane(static_cast<const float*>(input.data) + plane * size, places, windows.size,
+                 best + plane * count + first, chosen + plane * count + first);
+    });
+  }
 }
 
 // ([plane, value], their places, which are in range) -> [plane, place], the sums.

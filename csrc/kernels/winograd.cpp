@@ -295,9 +295,23 @@ int64_t threads_for_images(const pjrt::HostCall& call, const Images& input, cons
       call, 4 * output.count * output.height * output.width * input.channels * output.channels);
 }
 
+// Whether a filter has both taps that are zero and others. The transforms mix the taps, so their
+// rounding would let a masked pixel through.
+TORCH_PJRT_WIDELY_VECTORIZED bool has_masked_filter(const pjrt::HostArray& weight) {
+  const float* const taps = floats(weight);
+  const int64_t count = weight.dims[0] * weight.dims[1] * kTaps;
+  int has_zero = 0;
+  for (int64_t i = 0; i < count; ++i) has_zero |= static_cast<int>(taps[i] == 0);
+  for (int64_t i = 0; has_zero != 0 && i < count; i += kTaps) {
+    if (std::count(taps + i, taps + i + kTaps, 0.0F) % kTaps != 0) return true;
+  }
+  return false;
+}
+
 // Backwards, the weights are turned around, and their outputs are the inputs.
 bool convolve(const pjrt::HostCall& call, bool is_backwards) {
-  if (!applies(call, call.operand(1), call.result(0))) return false;
+  if (!applies(call, call.operand(1), call.result(0)) || has_masked_filter(call.operand(1)))
+    return false;
   const Images input(call.operand(0));
   const Images output(call.result(0));
   const float* const weight = floats(call.operand(1));

@@ -2,8 +2,8 @@
 // it: 16 multiplications for each tile of four pixels, where patches take 36.
 //
 // Each function returns false, for the caller to do the work, if the convolution is of another
-// kind, is too small to gain, or has a result that is not finite: these sums would turn infinity to
-// NaN.
+// kind, is too small to gain, is masked, or has a result that is not finite: these sums would turn
+// infinity to NaN.
 #pragma once
 
 #include "pjrt/ffi.h"

@@ -114,7 +114,8 @@ void Call::mutate(Name name, Op value) {
   mutations_.emplace(std::ranges::find_if(mutations_, is_later), index, value);
 }
 
-Op Call::checked_indices(Op indices, int64_t size) {
+// Returns which of them are out of range.
+Op Call::report_outside(Op indices, int64_t size) {
   if (is_inexact(indices.dtype()))
     throw std::invalid_argument(cat("expected integer indices, got ", name_of(indices.dtype())));
   indices = convert(indices, DType::kI64);
@@ -122,11 +123,29 @@ Op Call::checked_indices(Op indices, int64_t size) {
   emission_.raise_later(outside, std::make_exception_ptr(graph::IndexError(
                                      cat(op, ": index out of range for a dimension of size ", size,
                                          " (found when the program ran, after the call)"))));
-  return select(outside, 0, indices);
+  return outside;
+}
+
+Op Call::checked_indices(Op indices, int64_t size) {
+  const Op outside = report_outside(indices, size);
+  refuse_if(outside);
+  return select(outside, 0, convert(indices, DType::kI64));
+}
+
+// StableHLO's scatter drops an update that is out of range.
+Op Call::checked_targets(Op indices, int64_t size) {
+  const Op any = reduce_max(report_outside(indices, size), range(0, indices.rank()));
+  return select(any, builder().integer(size), convert(indices, DType::kI64));
 }
 
 void Call::raise_later(Op failed, const std::string& message) {
   emission_.raise_later(failed, std::make_exception_ptr(std::runtime_error(op + ": " + message)));
+  refuse_if(failed);
+}
+
+void Call::refuse_if(Op failed) {
+  const Op any = reduce_max(failed, range(0, failed.rank()));
+  is_refused_ = is_refused_ ? is_refused_ | any : any;
 }
 
 }  // namespace torch_pjrt::ops

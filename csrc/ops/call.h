@@ -103,18 +103,27 @@ class Call : public Signature {
   void mutate(Name name, Op value);
   // Returns `indices` made safe for an axis of `size`; any that was not raises at the next read.
   Op checked_indices(Op indices, int64_t size);
+  // The same for a scatter, which is to write nothing then. It spares a copy of the old value.
+  Op checked_targets(Op indices, int64_t size);
   void raise_later(Op failed, const std::string& message);
+  // Whether the data has made the call fail, so that its writes are to be undone. Absent if it
+  // cannot.
+  Op is_refused() const { return is_refused_; }
 
   const std::vector<bool>& tensors_read() const { return read_; }
   // Each names its argument by its position among the call's tensors.
   const std::vector<std::pair<size_t, Op>>& mutations() const { return mutations_; }
 
  private:
+  Op report_outside(Op indices, int64_t size);
+  void refuse_if(Op failed);
+
   graph::Emission& emission_;
   const Ops& tensors_;
   const Ops& scalars_;
   std::vector<bool> read_;
   std::vector<std::pair<size_t, Op>> mutations_;
+  Op is_refused_;
 };
 
 }  // namespace torch_pjrt::ops

@@ -32,6 +32,22 @@ Op tuned_or(Op (*plain)(Op, const Dims&), const char* kernel, Op x, const Dims& 
                  pick(x.dims(), other_axes(x.rank(), axes)));
 }
 
+// PyTorch's CPU goes in order, in float64. XLA's tree in float32 drifts, and is not monotonic.
+Op accumulate_along(Op x, int64_t axis, bool multiplies) {
+  hlo::Builder& builder = x.builder();
+  if (builder.host_kernels && x.numel() != 0 && is_float(x.dtype()) && !is_half(x.dtype())) {
+    const int64_t outer = product(pick(x.dims(), range(0, axis)));
+    const Op lines = reshape(x, {outer, x.dim(axis), x.numel() / outer / x.dim(axis)});
+    const Dims config = {multiplies ? 1 : 0, size_of(x.dtype())};
+    return reshape(hlo::custom_call({lines}, {kScanKernel, config, {lines.type()}})[0], x.dims());
+  }
+  DType wide = x.dtype();
+  if (builder.for_cpu && is_inexact(wide)) wide = is_complex(wide) ? DType::kC128 : DType::kF64;
+  const auto combine = multiplies ? hlo::Combine(std::multiplies<>()) : std::plus<>();
+  return convert(scan(convert(x, wide), builder.real(multiplies ? 1 : 0, wide), axis, combine),
+                 x.dtype());
+}
+
 }  // namespace
 
 Op promoted(Call& call, Name name) { return promoted_to(call, name, call.common); }
@@ -50,26 +66,13 @@ Op scaled(Call& call, Name alpha, Op x) {
 
 Op sigmoid(Op x) { return 1 / (1 + exp(-x)); }
 
-bool is_for_kernels(Op x) {
-  return x.builder().host_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
+Op lerp(Op start, Op end, Op weight) {
+  const Op near_start = abs(weight) < 0.5;
+  return select(near_start, start, end) + select(near_start, weight, weight - 1) * (end - start);
 }
 
-Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis) {
-  // With fewer rows or columns it is nearly a product with a vector, which XLA does well.
-  constexpr int64_t kSmallestTunedSide = 4;
-  const int64_t first = a.rank() - 2;
-  const int64_t rows = a.dim(a_axis == first ? -1 : -2);
-  const int64_t columns = b.dim(b_axis == first ? -1 : -2);
-  if (!is_for_kernels(a) || !is_for_kernels(b) || std::min(rows, columns) < kSmallestTunedSide) {
-    return dot_general(a, b, {a_axis}, {b_axis}, range(0, first));
-  }
-  const Dims batch = pick(a.dims(), range(0, first));
-  const auto stacked = [&](Op x) { return reshape(x, {product(batch), x.dim(-2), x.dim(-1)}); };
-  const hlo::CustomCall call{kProductKernel,
-                             {a_axis == first ? 1 : 0, b_axis == first ? 0 : 1},
-                             {{DType::kF32, {product(batch), rows, columns}}}};
-  return reshape(hlo::custom_call({stacked(a), stacked(b)}, call)[0],
-                 joined(batch, {rows, columns}));
+bool is_for_kernels(Op x) {
+  return x.builder().host_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
 }
 
 Op transposed(Op matrices) {
@@ -103,9 +106,9 @@ Op scan(Op x, Op identity, int64_t axis, const hlo::Combine& combine) {
                             [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; })[0];
 }
 
-Op running_sum(Op x, int64_t axis) {
-  return scan(x, x.builder().real(0, x.dtype()), axis, std::plus<>());
-}
+Op running_sum(Op x, int64_t axis) { return accumulate_along(x, axis, false); }
+
+Op running_product(Op x, int64_t axis) { return accumulate_along(x, axis, true); }
 
 Ops sorted_with_positions(Op x, bool descending) {
   return hlo::sort({x, positions(x.builder(), x.dims(), x.rank() - 1)}, x.rank() - 1,

@@ -16,6 +16,8 @@ int64_t spatial_rank(const Call& call);
 // alpha * x, without the work where alpha is the constant one.
 Op scaled(Call& call, Name alpha, Op x);
 Op sigmoid(Op x);
+// Interpolates from the nearer end, so that a weight of one gives exactly `end`.
+Op lerp(Op start, Op end, Op weight);
 // Whether a tuned kernel may take this array.
 bool is_for_kernels(Op x);
 // Batches of matrices, multiplied along one of the last two axes of each.
@@ -31,6 +33,7 @@ Op norm_of(Op x, const Dims& axes, double order);
 // Each element combined with all before it along `axis`.
 Op scan(Op x, Op identity, int64_t axis, const hlo::Combine& combine);
 Op running_sum(Op x, int64_t axis);
+Op running_product(Op x, int64_t axis);
 
 // Both work along the last axis, and give the values and their positions.
 Ops sorted_with_positions(Op x, bool descending);

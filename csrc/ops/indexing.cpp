@@ -19,6 +19,9 @@ std::pair<hlo::Combine, Op> reduction_named(const std::string& name, hlo::Builde
   return {std::plus<>(), builder.real(0, dtype)};
 }
 
+// Call::checked_indices for a read, and Call::checked_targets for a write.
+using Check = Op (Call::*)(Op, int64_t);
+
 // How an op combines, from its name or its "reduce" argument.
 Op scatter_with_reduction(Call& call, Op x, Op updates, const Scatter& put) {
   const std::string how = call.is_named("_add") ? "sum" : call.text("reduce");
@@ -47,7 +50,7 @@ Op index_write(Call& call) {
   const int64_t axis = call.axis("dim", x.rank());
   Op indices = flatten(call.tensor("index", DType::kI64));
   if (call.has("value")) indices = from_either_end(indices, x.dim(axis));
-  indices = call.checked_indices(indices, x.dim(axis));
+  indices = call.checked_targets(indices, x.dim(axis));
   const Op source = scaled(call, "alpha", call.tensor(3, x.dtype()));
   return scatter_with_reduction(call, x,
                                 broadcast_to(source, replaced(x.dims(), axis, {indices.numel()})),
@@ -56,22 +59,21 @@ Op index_write(Call& call) {
                                 });
 }
 
-Op places_along(Call& call, Op x) {
+Op places_along(Call& call, Op x, Check check) {
   const int64_t axis = call.axis("dim", x.rank());
-  return coordinates_along(call.checked_indices(at_least_1d(call.tensor("index")), x.dim(axis)),
-                           axis);
+  return coordinates_along((call.*check)(at_least_1d(call.tensor("index")), x.dim(axis)), axis);
 }
 
 Op gather_along(Call& call) {
   const Op x = at_least_1d(call.tensor("self"));
-  return gather(x, places_along(call, x));
+  return gather(x, places_along(call, x, &Call::checked_indices));
 }
 
 Op scatter_along(Call& call) {
   const bool combines = call.has("reduce") || call.is_named("_add");
   const Op x = at_least_1d(combines ? call.widened("self") : call.tensor("self"));
   if (call.type_of("index").numel() == 0) return x;
-  const Op places = places_along(call, x);
+  const Op places = places_along(call, x, &Call::checked_targets);
   const Dims dims = pick(places.dims(), range(0, x.rank()));
   const Op source = call.tensor(3, x.dtype());
   return scatter_with_reduction(
@@ -86,13 +88,13 @@ hlo::Combine accumulation(const Call& call) {
   return call.flag("accumulate") ? hlo::Combine(std::plus<>()) : overwrite;
 }
 
-Op flat_places(Call& call) {
+Op flat_places(Call& call, Check check) {
   const int64_t size = call.type_of("self").numel();
-  return call.checked_indices(from_either_end(flatten(call.tensor("index")), size), size);
+  return (call.*check)(from_either_end(flatten(call.tensor("index")), size), size);
 }
 
 Op put(Call& call) {
-  return scattered_along(flatten(call.tensor("self")), 0, flat_places(call),
+  return scattered_along(flatten(call.tensor("self")), 0, flat_places(call, &Call::checked_targets),
                          flatten(call.tensor("source")), accumulation(call));
 }
 
@@ -112,7 +114,7 @@ Dims fronting(const Dims& axes, int64_t rank) { return joined(axes, other_axes(r
 
 // NumPy's indexing of `x` by a list of integer arrays.
 struct AdvancedIndex {
-  AdvancedIndex(Call& call, Op x) {
+  AdvancedIndex(Call& call, Op x, Check check) {
     const Operands& list = call.list("indices");
     Dims axes;
     Ops indices;
@@ -122,7 +124,7 @@ struct AdvancedIndex {
       if (!operand) continue;
       const Op given = convert(call.tensor(*operand), DType::kI64);
       axes.push_back(axis);
-      indices.push_back(call.checked_indices(from_either_end(given, x.dim(axis)), x.dim(axis)));
+      indices.push_back((call.*check)(from_either_end(given, x.dim(axis)), x.dim(axis)));
       dims = hlo::broadcast_dims(dims, given.dims());
     }
     for (Op& index : indices) index = broadcast_to(index, dims);
@@ -142,7 +144,7 @@ struct AdvancedIndex {
 
 Op index(Call& call) {
   const Op x = call.tensor("self");
-  const AdvancedIndex at(call, x);
+  const AdvancedIndex at(call, x, &Call::checked_indices);
   return transpose(gather(transpose(x, at.input_order), at.places),
                    inverse_permutation(at.result_order));
 }
@@ -160,7 +162,7 @@ Op index_put(Call& call) {
     }
     ++axis;
   }
-  const AdvancedIndex at(call, x);
+  const AdvancedIndex at(call, x, &Call::checked_targets);
   const Dims dims = pick(at.gathered, inverse_permutation(at.result_order));
   const int64_t surplus = std::max<int64_t>(values.rank() - std::ssize(dims), 0);
   values = broadcast_to(reshape(values, pick(values.dims(), range(surplus, values.rank()))), dims);
@@ -183,7 +185,10 @@ void add_indexing(Table& table) {
       scatter_along, complex);
   table.add(
       "take",
-      [](Call& call) { return taken_along(flatten(call.tensor("self")), 0, flat_places(call)); },
+      [](Call& call) {
+        return taken_along(flatten(call.tensor("self")), 0,
+                           flat_places(call, &Call::checked_indices));
+      },
       complex);
   table.add("put_", put, complex);
   table.add("masked_scatter_", masked_scatter, complex);

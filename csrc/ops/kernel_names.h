@@ -16,6 +16,8 @@ constexpr ConvolutionKernels kGroupedConvolutionKernels = {
     "torch_pjrt.grouped_convolution", "torch_pjrt.grouped_convolution_input_gradient",
     "torch_pjrt.grouped_convolution_weight_gradient"};
 constexpr const char* kProductKernel = "torch_pjrt.product";
+constexpr const char* kThinProductKernel = "torch_pjrt.thin_product";
+constexpr const char* kScanKernel = "torch_pjrt.scan";
 constexpr const char* kMaxPoolKernel = "torch_pjrt.max_pool";
 constexpr const char* kUnpoolKernel = "torch_pjrt.unpool";
 constexpr const char* kAttentionKernel = "torch_pjrt.attention";

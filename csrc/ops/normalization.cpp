@@ -1,49 +1,36 @@
 // The norms, which differ in the axes they average over.
 #include <bit>
+#include <cmath>
 
 #include "ops/common.h"
 #include "ops/kernel_names.h"
+#include "ops/moments.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
 namespace {
 
-// Statistics keep their reduced axes, for broadcasting.
-struct Statistics {
-  Op mean;
-  Op variance;
-};
-
 Op mean_over(Op x, const Dims& axes) { return keep_axes(mean_of(x, axes), axes); }
 
-// The array as [sample, channel, place], if a kernel can sum over the first and the last of these.
-Op by_channel(Op x, const Dims& axes) {
-  const Dims kept = other_axes(x.rank(), axes);
-  if (!is_for_kernels(x) || kept.empty() || kept.back() - kept[0] + 1 != std::ssize(kept))
-    return {};
-  const int64_t places = product(pick(x.dims(), range(kept.back() + 1, x.rank())));
-  const int64_t channels = product(pick(x.dims(), kept));
-  return places < 16 ? Op() : reshape(x, {x.numel() / channels / places, channels, places});
-}
-
-// Two results for each channel, with the summed axes kept.
-Ops channel_sums(const char* kernel, const Ops& operands, Op x, const Dims& axes) {
-  Type kept = x.type();
-  for (int64_t axis : axes) kept.dims[axis] = 1;
-  return hlo::custom_call(operands, {kernel, {}, {kept, kept}});
-}
-
-Statistics statistics_of(Op x, const Dims& axes) {
-  if (const Op channels = by_channel(x, axes)) {
-    const Ops moments = channel_sums(kMomentsKernel, {channels}, x, axes);
-    return {moments[0], moments[1]};
-  }
-  const Op mean = mean_over(x, axes);
-  const Op centered = x - mean;
-  return {mean, mean_over(centered * centered, axes)};
+Moments statistics_of(Op x, const Dims& axes) {
+  return moments_of(x, axes, 0, Extremes::kMayOverflow);
 }
 
 Op inverse_deviation(Call& call, Op variance) { return 1 / sqrt(variance + call.number("eps")); }
+
+Op inverse_deviation(Call& call, const Moments& moments) {
+  return select(moments.variance < HUGE_VAL, inverse_deviation(call, moments.variance),
+                1 / moments.deviation);
+}
+
+// Each channel's sums of grad and of grad * (x - mean), with the summed axes kept.
+Ops gradient_sums(Op grad, Op x, Op mean, const Dims& axes) {
+  const Op channels = by_channel(x, axes);
+  if (!is_for_kernels(x) || channels.dim(2) < 16)
+    return {keep_axes(sum_of(grad, axes), axes), keep_axes(sum_of(grad * (x - mean), axes), axes)};
+  return hlo::custom_call({by_channel(grad, axes), channels, mean},
+                          {kGradientSumsKernel, {}, {mean.type(), mean.type()}});
+}
 
 // The gradient of normalizing, given that of its result `normal`.
 Op through_statistics(Op grad, Op normal, const Dims& axes) {
@@ -85,8 +72,9 @@ Results layer_norm(Call& call) {
                              {std::bit_cast<int64_t>(call.number("eps"))},
                              {rows.whole, rows.column, rows.column}});
   }
-  const auto [mean, variance] = statistics_of(x, normalized_axes(call, x));
-  const Op scale = inverse_deviation(call, variance);
+  const Moments moments = statistics_of(x, normalized_axes(call, x));
+  const Op mean = moments.mean;
+  const Op scale = inverse_deviation(call, moments);
   Op out = (x - mean) * scale;
   if (call.has("weight")) out = out * call.tensor("weight", x.dtype());
   if (call.has("bias")) out = out + call.tensor("bias", x.dtype());
@@ -129,7 +117,7 @@ void update_running(Call& call, Name name, Op latest) {
 Results batch_norm(Call& call) {
   const Op x = call.widened("input");
   const Dims axes = other_axes(x.rank(), {1});
-  Statistics used;
+  Moments used;
   if (call.flag("training")) {
     used = statistics_of(x, axes);
     const auto count = static_cast<double>(product(pick(x.dims(), axes)));
@@ -138,7 +126,8 @@ Results batch_norm(Call& call) {
   } else {
     used = {per_channel(call, "running_mean", x), per_channel(call, "running_var", x)};
   }
-  const Op scale = inverse_deviation(call, used.variance);
+  const Op scale =
+      used.deviation ? inverse_deviation(call, used) : inverse_deviation(call, used.variance);
   Op out = (x - used.mean) * (call.has("weight") ? scale * per_channel(call, "weight", x) : scale);
   if (call.has("bias")) out = out + per_channel(call, "bias", x);
   return {out, used.mean, scale};
@@ -152,11 +141,7 @@ Results batch_norm_backward(Call& call) {
   const Op scale = training ? per_channel(call, "save_invstd", x)
                             : inverse_deviation(call, per_channel(call, "running_var", x));
   const Op mean = per_channel(call, training ? "save_mean" : "running_mean", x);
-  const Op channels = by_channel(x, axes);
-  const Ops sums = channels ? channel_sums(kGradientSumsKernel,
-                                           {by_channel(grad, axes), channels, mean}, x, axes)
-                            : Ops{keep_axes(sum_of(grad, axes), axes),
-                                  keep_axes(sum_of(grad * (x - mean), axes), axes)};
+  const Ops sums = gradient_sums(grad, x, mean, axes);
   const auto count = static_cast<double>(product(pick(x.dims(), axes)));
   const Op slope = sums[1] * scale * scale / count;
   const Op factor = call.has("weight") ? scale * per_channel(call, "weight", x) : scale;
@@ -176,8 +161,9 @@ Op per_grouped_channel(Call& call, Name name, Op x) {
 
 Results group_norm(Call& call) {
   const Op x = in_groups(call, call.widened("input"));
-  const auto [mean, variance] = statistics_of(x, {2, 3});
-  const Op scale = inverse_deviation(call, variance);
+  const Moments moments = statistics_of(x, {2, 3});
+  const Op mean = moments.mean;
+  const Op scale = inverse_deviation(call, moments);
   Op out = (x - mean) * scale;
   if (call.has("weight")) out = out * per_grouped_channel(call, "weight", x);
   if (call.has("bias")) out = out + per_grouped_channel(call, "bias", x);

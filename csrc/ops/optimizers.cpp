@@ -65,8 +65,7 @@ Results adam(Call& call) {
   const Op beta1 = step.setting("beta1");
   const Op beta2 = step.setting("beta2");
   const Op count = step.setting("state_steps");
-  const Op mean =
-      step.state("exp_avgs") + step.rounded(1 - beta1) * (grad - step.state("exp_avgs"));
+  const Op mean = lerp(step.state("exp_avgs"), grad, step.rounded(1 - beta1));
   Op square =
       step.state("exp_avg_sqs") * step.rounded(beta2) + step.rounded(1 - beta2) * grad * grad;
   step.write("exp_avgs", mean);

@@ -179,13 +179,30 @@ Op clamp(Call& call) {
   return call.has("max") ? minimum(x, promoted(call, "max")) : x;
 }
 
-// Interpolates from the nearer end, so that a weight of one gives exactly `end`.
-Op lerp(Call& call) {
-  const Op start = promoted(call, "self");
-  const Op end = promoted(call, "end");
-  const Op weight = promoted(call, "weight");
-  const Op near_start = abs(weight) < 0.5;
-  return select(near_start, start, end) + select(near_start, weight, weight - 1) * (end - start);
+Op interpolate(Call& call) {
+  return lerp(promoted(call, "self"), promoted(call, "end"), promoted(call, "weight"));
+}
+
+// factor * cosh(x) or factor * sinh(x), which overflows no sooner than the product does.
+Op times_hyperbolic(Op factor, const char* function, Op x) {
+  const Op root = exp(abs(x) / 2);
+  const Op half =
+      std::string_view(function) == "chlo.sinh" ? sign(x) * 0.5 : x.builder().real(0.5, x.dtype());
+  const Op large = select(eq(factor, 0), factor * half, factor * half * root * root);
+  return select(abs(x) > 20, large, factor * unary(function, x));
+}
+
+// XLA's complex sine and cosine multiply zero by infinity.
+Op any_sine(Op x) {
+  if (!is_complex(x.dtype())) return unary("stablehlo.sine", x);
+  return complex(times_hyperbolic(any_sine(real(x)), "chlo.cosh", imag(x)),
+                 times_hyperbolic(unary("stablehlo.cosine", real(x)), "chlo.sinh", imag(x)));
+}
+
+Op any_cosine(Op x) {
+  if (!is_complex(x.dtype())) return unary("stablehlo.cosine", x);
+  return complex(times_hyperbolic(any_cosine(real(x)), "chlo.cosh", imag(x)),
+                 times_hyperbolic(-any_sine(real(x)), "chlo.sinh", imag(x)));
 }
 
 Op add_product(Call& call, const Binary& combine) {
@@ -226,8 +243,8 @@ void add_unary(Table& table) {
   table.add("log1p", float_op(hlo::log1p));
   table.add("log2", float_op([](Op x) { return logarithm(x, 2); }));
   table.add("log10", float_op([](Op x) { return logarithm(x, 10); }));
-  table.add("sin", float_op(named("stablehlo.sine")), complex);
-  table.add("cos", float_op(named("stablehlo.cosine")), complex);
+  table.add("sin", float_op(any_sine), complex);
+  table.add("cos", float_op(any_cosine), complex);
   table.add("tanh", float_op(hlo::tanh), complex);
   table.add("sigmoid", float_op(sigmoid));
   table.add("erf", float_op(named("chlo.erf")));
@@ -287,7 +304,7 @@ void add_arithmetic(Table& table) {
   table.add("maximum", binary_op(hlo::maximum));
   table.add("minimum", binary_op(hlo::minimum));
   table.add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor", clamp);
-  table.add("lerp.Scalar lerp.Tensor", lerp);
+  table.add("lerp.Scalar lerp.Tensor", interpolate);
   table.add("addcmul", [](Call& call) { return add_product(call, std::multiplies<>()); }, complex);
   table.add("addcdiv", [](Call& call) { return add_product(call, std::divides<>()); });
 }

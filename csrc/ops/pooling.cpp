@@ -38,6 +38,23 @@ struct Pooling {
            window.high == none;
   }
 
+  // The first place of a window that is not before the input. It may be after it.
+  int64_t first_place(int64_t axis, int64_t index) const {
+    const int64_t dilation = window.window_dilation[axis];
+    const int64_t start = index * window.strides[axis] - window.low[axis];
+    return start >= 0 ? start : (start % dilation + dilation) % dilation;
+  }
+
+  // A dilated window can step over a short input.
+  bool has_empty_windows() const {
+    for (int64_t axis = leading; axis < std::ssize(input); ++axis) {
+      for (int64_t i = 0; i < output[axis]; ++i) {
+        if (first_place(axis, i) >= input[axis]) return true;
+      }
+    }
+    return false;
+  }
+
   Dims input;
   Dims output;
   int64_t spatial;
@@ -96,27 +113,44 @@ Ops tuned_max_pool(Op x, const Pooling& pooling) {
                           {kMaxPoolKernel, config, {{DType::kF32, dims}, {DType::kI32, dims}}});
 }
 
-Results max_pool(Call& call) {
+Ops plain_max_pool(Op x, const Pooling& pooling) {
   constexpr int64_t kLargestUnrolled = 4;
-  const Op x = call.widened("self");
-  const Pooling pooling(call, x.dims(), call.result().dims);
-  if (is_for_kernels(x) && pooling.spatial == 2) return tuned_max_pool(x, pooling);
-  hlo::Builder& builder = call.builder();
+  hlo::Builder& builder = x.builder();
   const Ops arrays = {x, plane_positions(builder, x.dims(), pooling.leading)};
   const Ops identities = {lowest(builder, x.dtype()), highest(builder, DType::kI32)};
-  const Ops best =
-      product(pooling.sizes) <= kLargestUnrolled
-          ? reduce_unrolled(arrays, identities, pooling)
-          : reduce_window(arrays, identities, pooling.sizes, pooling.window, pooled_maximum);
-  return {best[0], best[1]};
+  return product(pooling.sizes) <= kLargestUnrolled
+             ? reduce_unrolled(arrays, identities, pooling)
+             : reduce_window(arrays, identities, pooling.sizes, pooling.window, pooled_maximum);
 }
 
-// Puts each of `values` in the place in its plane that "indices" names, or adds it there.
-Op unpooled(Call& call, Op values, bool adds) {
+Results max_pool(Call& call) {
+  const Op x = call.widened("self");
+  const Pooling pooling(call, x.dims(), call.result().dims);
+  const Ops best = is_for_kernels(x) && pooling.spatial == 2 ? tuned_max_pool(x, pooling)
+                                                             : plain_max_pool(x, pooling);
+  if (!pooling.has_empty_windows()) return {best[0], best[1]};
+  // For those the CPU gives the lowest value, and the place where its search would have begun.
+  hlo::Builder& builder = call.builder();
+  Op is_empty = builder.integer(0, DType::kBool);
+  Op place = builder.integer(0);
+  for (int64_t axis = pooling.leading; axis < x.rank(); ++axis) {
+    Dims firsts;
+    for (int64_t i = 0; i < pooling.output[axis]; ++i)
+      firsts.push_back(pooling.first_place(axis, i));
+    const Op first = along(builder.integers(firsts), axis, x.rank());
+    is_empty = is_empty | (first >= builder.integer(x.dim(axis)));
+    place = place * builder.integer(x.dim(axis)) + first;
+  }
+  return {select(is_empty, lowest(builder, x.dtype()), reshape(best[0], pooling.output)),
+          select(is_empty, convert(place, DType::kI32), reshape(best[1], pooling.output))};
+}
+
+// Puts each of `values` in the place in its plane that `indices` names, or adds it there.
+Op unpooled(Call& call, Op values, Op indices, bool adds) {
   const int64_t planes = product(pick(values.dims(), range(0, values.rank() - spatial_rank(call))));
   const int64_t places = call.result().numel() / planes;
   const Dims rows = {planes, values.numel() / planes};
-  const Op indices = call.checked_indices(reshape(call.tensor("indices"), rows), places);
+  indices = call.checked_indices(reshape(indices, rows), places);
   const Type type{values.dtype(), {planes, places}};
   if (adds && is_for_kernels(values)) {
     return hlo::custom_call({reshape(values, rows), convert(indices, DType::kI32)},
@@ -126,11 +160,19 @@ Op unpooled(Call& call, Op values, bool adds) {
                  reshape(values, rows), adds ? hlo::Combine(std::plus<>()) : overwrite);
 }
 
-Op sum_unpooled(Call& call) { return unpooled(call, call.widened(0), true); }
+Op sum_unpooled(Call& call) {
+  return unpooled(call, call.widened(0), call.tensor("indices"), true);
+}
 
 Op max_pool_backward(Call& call) {
   const Op grad = call.widened("grad_output");
   const Pooling pooling(call, call.result().dims, grad.dims());
+  if (pooling.has_empty_windows()) {  // The place of one may be beyond its plane.
+    const Op indices = call.tensor("indices");
+    const Dims plane = pick(pooling.input, range(pooling.leading, grad.rank()));
+    const Op is_inside = indices < call.builder().integer(product(plane));
+    return unpooled(call, select(is_inside, grad, 0), select(is_inside, indices, 0), true);
+  }
   if (is_for_kernels(grad) || !pooling.tiles()) return sum_unpooled(call);
   return select(eq(spread_over_tiles(call.tensor("indices", DType::kI32), pooling, -1),
                    plane_positions(call.builder(), pooling.input, pooling.leading)),
@@ -188,8 +230,9 @@ void add_pooling(Table& table) {
       "adaptive_max_pool2d_backward adaptive_max_pool3d_backward "
       "fractional_max_pool2d_backward fractional_max_pool3d_backward",
       sum_unpooled);
-  table.add("max_unpool2d max_unpool3d",
-            [](Call& call) { return unpooled(call, call.tensor(0), false); });
+  table.add("max_unpool2d max_unpool3d", [](Call& call) {
+    return unpooled(call, call.tensor(0), call.tensor("indices"), false);
+  });
   table.add("avg_pool2d avg_pool3d", avg_pool);
   table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward);
 }

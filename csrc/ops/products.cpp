@@ -1,17 +1,73 @@
 // Products of matrices and vectors.
+#include <algorithm>
+
 #include "ops/common.h"
+#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
 namespace {
 
+// With fewer rows or columns it is nearly a product with a vector. XLA adds the terms of those one
+// by one, so that a long sum drifts, and stops growing at 2^24 terms.
+constexpr int64_t kSmallestWideSide = 4;
+
+// Matrices, and the axis of them that is summed over.
+struct Factor {
+  bool is_turned() const { return axis == matrices.rank() - 2; }
+  int64_t depth() const { return matrices.dim(axis); }
+  int64_t side() const { return matrices.dim(is_turned() ? -1 : -2); }
+  Dims batch() const { return pick(matrices.dims(), range(0, matrices.rank() - 2)); }
+  // As [batch, side, depth].
+  Op in_rows() const { return stacked(is_turned() ? transposed(matrices) : matrices); }
+  Op as_given() const { return stacked(matrices); }
+  Op stacked(Op x) const {
+    return convert(reshape(x, {product(batch()), x.dim(-2), x.dim(-1)}), math_type_of(x.dtype()));
+  }
+
+  Op matrices;
+  int64_t axis;
+};
+
+// Gives [batch, thin's side, wide's side].
+Op thin_product(const Factor& thin, const Factor& wide) {
+  const bool stays_turned = wide.is_turned() && wide.side() >= 16;
+  const Type result{DType::kF32, {product(thin.batch()), thin.side(), wide.side()}};
+  return hlo::custom_call({thin.in_rows(), stays_turned ? wide.as_given() : wide.in_rows()},
+                          {kThinProductKernel, {stays_turned ? 1 : 0}, {result}})[0];
+}
+
+// Absent where XLA's own product serves.
+Op stacked_product(const Factor& a, const Factor& b) {
+  constexpr int64_t kShortestTuned = 64;
+  constexpr int64_t kShortestTree = int64_t{1} << 14;
+  const hlo::Builder& builder = a.matrices.builder();
+  const DType dtype = a.matrices.dtype();
+  if (dtype != b.matrices.dtype() || a.matrices.numel() == 0 || b.matrices.numel() == 0) return {};
+  if (std::min(a.side(), b.side()) >= kSmallestWideSide) {
+    if (!is_for_kernels(a.matrices)) return {};
+    const Type result{DType::kF32, {product(a.batch()), a.side(), b.side()}};
+    const Dims turned = {a.is_turned() ? 1 : 0, b.is_turned() ? 0 : 1};
+    return hlo::custom_call({a.as_given(), b.as_given()}, {kProductKernel, turned, {result}})[0];
+  }
+  if (builder.host_kernels && math_type_of(dtype) == DType::kF32 && a.depth() >= kShortestTuned)
+    return a.side() <= b.side() ? thin_product(a, b) : transposed(thin_product(b, a));
+  if (!builder.for_cpu || !is_inexact(dtype) || a.depth() < kShortestTree) return {};
+  return sum_of(keep_axes(a.in_rows(), {2}) * keep_axes(b.in_rows(), {1}), {3});
+}
+
 // The product of the arguments at `first` and after it: batches, matrices or vectors.
 Op product_at(Call& call, int first) {
   const Op a = call.tensor(first);
   const Op b = call.tensor(first + 1);
-  if (b.rank() == 1) return dot_general(a, b, {a.rank() - 1}, {0});
-  // XLA cancels this transposition against the one that reading the view made.
-  const bool turn_a = call.operand(first).column_major;
+  // This transposition cancels the one that reading the view made.
+  const bool turn_a = a.rank() > 1 && call.operand(first).column_major;
+  if (b.rank() == 1) {
+    const Op matrix = a.rank() == 1 ? keep_axes(a, {0}) : a;
+    return reshape(
+        product_along(turn_a ? transposed(a) : matrix, turn_a ? 0 : 1, keep_axes(b, {0}), 1),
+        pick(a.dims(), range(0, a.rank() - 1)));
+  }
   const bool turn_b = call.operand(first + 1).column_major;
   return product_along(turn_a ? transposed(a) : a, a.rank() - (turn_a ? 2 : 1),
                        turn_b ? transposed(b) : b, b.rank() - (turn_b ? 1 : 2));
@@ -31,6 +87,14 @@ Op add_outer_product(Call& call) {
 }
 
 }  // namespace
+
+Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis) {
+  const Factor left{a, a_axis};
+  const Factor right{b, b_axis};
+  if (const Op stacked = stacked_product(left, right))
+    return reshape(stacked, joined(left.batch(), {left.side(), right.side()}));
+  return dot_general(a, b, {a_axis}, {b_axis}, range(0, a.rank() - 2));
+}
 
 void add_products(Table& table) {
   const Traits complex{.complex = true};

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/common.h"
+#include "ops/moments.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -54,19 +55,15 @@ Results extreme_with_index(Call& call, bool largest) {
   return {best[0], best[1]};
 }
 
-struct Moments {
-  Op variance;
-  Op mean;
-};
-
 Moments moments(Call& call) {
   const Op x = call.widened("self");
-  const Dims axes = call.axes("dim", x.rank());
-  const Op mean = mean_of(x, axes);
-  const Op centered = x - keep_axes(mean, axes);
   const double correction = call.has("correction") ? call.number("correction") : 1;
-  const double freedom = static_cast<double>(product(pick(x.dims(), axes))) - correction;
-  return {sum_of(real(centered * conj(centered)), axes) / std::max(freedom, 0.0), mean};
+  return moments_of(x, call.axes("dim", x.rank()), correction, Extremes::kRescaled);
+}
+
+Results std_mean(Call& call) {
+  const Moments both = moments(call);
+  return {both.deviation, both.mean};
 }
 
 Results var_mean(Call& call) {
@@ -80,10 +77,10 @@ Op vector_norm(Call& call) {
   return norm_of(x, call.axes("dim", x.rank()), call.has(1) ? call.number(1) : 2);
 }
 
-Lower running(const hlo::Combine& combine, double identity) {
+Lower running(Op (*function)(Op, int64_t)) {
   return [=](Call& call) {
     const Op x = at_least_1d(accumulated(call));
-    return scan(x, call.builder().real(identity, x.dtype()), call.axis("dim", x.rank()), combine);
+    return function(x, call.axis("dim", x.rank()));
   };
 }
 
@@ -128,12 +125,13 @@ void add_reductions(Table& table) {
   table.add("argmax", [](Call& call) { return extreme_with_index(call, true).values[1]; });
   table.add("argmin", [](Call& call) { return extreme_with_index(call, false).values[1]; });
   table.add("var.correction", [](Call& call) { return moments(call).variance; }, corrected);
-  table.add("std.correction", [](Call& call) { return sqrt(moments(call).variance); }, corrected);
+  table.add("std.correction", [](Call& call) { return moments(call).deviation; }, corrected);
+  table.add("std_mean.correction", std_mean, corrected);
   table.add("var_mean.correction", var_mean, corrected);
   table.add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm,
             {.complex = true, .fixed = {"ord", "p"}});
-  table.add("cumsum", running(std::plus<>(), 0), complex);
-  table.add("cumprod", running(std::multiplies<>(), 1), complex);
+  table.add("cumsum", running(running_sum), complex);
+  table.add("cumprod", running(running_product), complex);
   table.add("_logcumsumexp", log_running_sum);
   table.add("_cummax_helper _cummin_helper", running_extreme);
 }
