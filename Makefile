@@ -12,7 +12,7 @@ EXTRA := $(if $(filter CUDA cuda GPU gpu,$(PJRT_DEVICE)),cuda)$(if $(filter TPU 
 # Only one process at a time can use a TPU.
 WORKERS := $(if $(filter tpu,$(EXTRA)),0,2)
 
-.PHONY: install demo test test-full wheel test-wheel operators bench lint format clean
+.PHONY: install demo test test-full fuzz wheel test-wheel operators bench lint format clean
 
 install: .venv/installed $(EXTRA:%=.venv/extra-%)
 
@@ -39,6 +39,9 @@ test: install
 
 test-full: install
 	TORCH_PJRT_TEST_FULL=1 $(BIN)/pytest --numprocesses auto
+
+fuzz: install
+	PYTHONPATH=tests $(BIN)/python -m fuzz --jobs $(shell nproc) $(FUZZ)
 
 wheel: install
 	rm -rf dist

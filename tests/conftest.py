@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import ROOT, settle
+from support import ROOT, SEED, settle
 
 from torch_pjrt import plugin
 
@@ -26,7 +26,7 @@ FILES_FOR_ANY_PLUGIN = (
 
 
 def pytest_report_header():
-    return f"PJRT_DEVICE: {plugin.device_type()}"
+    return f"PJRT_DEVICE={plugin.device_type()} TORCH_PJRT_TEST_SEED={SEED}"
 
 
 def pytest_collection_modifyitems(config, items):

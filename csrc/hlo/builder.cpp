@@ -1,5 +1,6 @@
 #include "hlo/builder.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <charconv>
@@ -73,6 +74,8 @@ const Type& Op::type() const { return builder().definitions_[id_].type; }
 
 std::optional<int64_t> Op::known_integer() const { return builder().definitions_[id_].integer; }
 
+bool Op::is_constant() const { return builder().definitions_[id_].is_constant; }
+
 std::optional<Origin>& Op::origin() const { return builder().definitions_[id_].origin; }
 
 Op Builder::define(const Type& type) {
@@ -122,7 +125,12 @@ Op Builder::reals(const std::vector<double>& values, DType dtype) {
 Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
                        std::string_view attributes, std::string_view regions) {
   Ops defined;
-  for (const Type& type : results) defined.push_back(define(type));
+  const bool is_constant =
+      name != "stablehlo.optimization_barrier" && std::ranges::all_of(operands, &Op::is_constant);
+  for (const Type& type : results) {
+    defined.push_back(define(type));
+    definitions_.back().is_constant = is_constant;
+  }
   body_ += "    ";
   if (!defined.empty()) body_ += names_of(defined) + " = ";
   body_.append("\"").append(name).append("\"(").append(names_of(operands)).append(")");

@@ -33,6 +33,8 @@ class Op {
   int64_t dim(int64_t axis) const { return dims().at(axis < 0 ? axis + rank() : axis); }
   // The value of a scalar that was made by Builder::integer.
   std::optional<int64_t> known_integer() const;
+  // Whether it depends on no parameter and no barrier, so that the compiler can work it out.
+  bool is_constant() const;
   std::optional<Origin>& origin() const;
   std::string name() const { return '%' + std::to_string(id_); }
 
@@ -88,6 +90,7 @@ class Builder {
   friend class Op;
   struct Definition {
     Type type;
+    bool is_constant = false;
     std::optional<int64_t> integer;
     std::optional<Origin> origin;
   };

@@ -78,7 +78,13 @@ Op operator*(Term a, Term b) {
   return rounded_once(binary("stablehlo.multiply", x, y));
 }
 
-Op operator+(Term a, Term b) { return binary("stablehlo.add", a, b); }
+Op operator+(Term a, Term b) {
+  for (Term* term : {&a, &b}) {
+    if (term->op) term->op = unfolded(term->op);
+  }
+  return binary("stablehlo.add", a, b);
+}
+
 Op operator-(Term a, Term b) { return binary("stablehlo.subtract", a, b); }
 Op operator/(Term a, Term b) { return binary("stablehlo.divide", a, b); }
 Op operator%(Term a, Term b) { return binary("stablehlo.remainder", a, b); }

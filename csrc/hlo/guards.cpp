@@ -13,8 +13,10 @@ bool is_native_float(DType dtype) { return dtype == DType::kF32 || dtype == DTyp
 
 Op rounded_once(Op x) {
   const Op zero = is_native_float(x.dtype()) ? x.builder().unknown_zero(x.dtype()) : Op();
-  return zero ? x + zero : x;
+  return zero ? binary("stablehlo.add", x, zero) : x;
 }
+
+Op unfolded(Op x) { return x.is_constant() ? unknown_to_llvm(x) : x; }
 
 Op unknown_to_llvm(Op x) {
   if (is_complex(x.dtype()) && x.builder().for_cpu)

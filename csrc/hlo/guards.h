@@ -11,6 +11,10 @@ namespace torch_pjrt::hlo {
 // that `y - max(y)` is not zero. Here the sum that it is fused into is one that adds nothing.
 Op rounded_once(Op x);
 
+// For a term of a sum. The importer of StableHLO drops a zero that it can see, so that `-0.0 + 0`
+// keeps its sign.
+Op unfolded(Op x);
+
 // For the operand of an elementary function, whose code is undefined for a NaN that LLVM can see.
 Op unknown_to_llvm(Op x);
 

@@ -92,9 +92,10 @@ Op any_of(Op flags) { return reduce_max(flags, range(0, flags.rank())); }
 
 Op norm_of(Op x, const Dims& axes, double order) {
   x = abs(x);
-  if (order == 2) return sqrt(sum_of(x * x, axes));
-  if (order == 1) return sum_of(x, axes);
   if (order == 0) return sum_of(convert(ne(x, 0), x.dtype()), axes);
+  // The norm of one element is its size, even where its square would overflow.
+  if (order == 1 || product(pick(x.dims(), axes)) == 1) return sum_of(x, axes);
+  if (order == 2) return sqrt(sum_of(x * x, axes));
   if (std::isinf(order)) return order > 0 ? maximum(max_of(x, axes), 0) : reduce_min(x, axes);
   return pow(sum_of(pow(x, order), axes), 1 / order);
 }

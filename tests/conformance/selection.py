@@ -4,13 +4,12 @@ import os
 import random
 
 import pytest
-from support import fallbacks
+from support import SEED, fallbacks
 
 from torch_pjrt import settings
 
-# Without it, a seeded share of the cases, and of each one's samples.
+# Without it, a seeded share of the cases, and a fixed few of each one's samples.
 FULL = settings.flag("TORCH_PJRT_TEST_FULL", default=False)
-SEED = os.environ.get("TORCH_PJRT_TEST_SEED", "0")
 MOST_SAMPLES = int(os.environ.get("TORCH_PJRT_TEST_SAMPLES", "0" if FULL else "3"))
 
 
@@ -23,7 +22,7 @@ def share(cases, fraction):
 def some(samples):
     samples = list(enumerate(samples))
     if 0 < MOST_SAMPLES < len(samples):
-        return sorted(random.Random(SEED).sample(samples, MOST_SAMPLES), key=lambda each: each[0])
+        return sorted(random.Random("0").sample(samples, MOST_SAMPLES), key=lambda each: each[0])
     return samples
 
 

@@ -41,7 +41,9 @@ class Envelope:
         allowed = self.unstable | self._equals(actual)
         if actual.is_floating_point():
             slack = (self.high - self.low) * MARGIN
-            allowed |= (self.low - slack <= actual.double()) & (actual.double() <= self.high + slack)
+            allowed |= (self.low - slack <= actual.double()) & (
+                actual.double() <= self.high + slack
+            )
         return ~allowed
 
 

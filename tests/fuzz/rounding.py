@@ -172,7 +172,7 @@ class RandomRounding(TorchDispatchMode):
             else:
                 values = self._inexact(name, func, operands, results)
             for result, value in zip(results, values, strict=True):
-                if result is not None:
+                if result is not None and value is not None:
                     result.copy_(self._copy(value.to(result.dtype), flushes))
         return returned
 
@@ -233,7 +233,7 @@ class RandomRounding(TorchDispatchMode):
             dtype = next(filter(_is_float, results)).dtype
             overflows = _may_overflow(name, func, operands, dtype, terms)
         for i, (result, value) in enumerate(zip(results, values, strict=True)):
-            if not _is_float(result):
+            if not _is_float(result) or value is None:
                 continue
             value = value * (1 + self._error(result, ulps))
             if name in ABSOLUTE_ERROR:

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torch_pjrt
-from torch_pjrt import metrics, plugin, settings
+from torch_pjrt import metrics, settings
 from torch_xla._XLAC import _unsafe_buffer_pointer as address
 
 __all__ = ["address"]
@@ -21,12 +21,15 @@ ROOT = Path(__file__).parents[2]
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 FULL = settings.flag("TORCH_PJRT_TEST_FULL")
 full_only = pytest.mark.skipif(not FULL, reason="only `make test-full` has the time")
-_UNOPTIMIZED = "xla_cpu_use_fusion_emitters=false,xla_backend_optimization_level=0"
-#: Variables for each process that a test starts. XLA's passes run as ever, but it takes no time
-#: over the machine code. Pytest's own processes do have that optimized, as do all in a full run.
-QUICK = (
-    {} if FULL or plugin.device_type() != "CPU" else {"TORCH_PJRT_COMPILE_OPTIONS": _UNOPTIMIZED}
-)
+
+
+def _commit():
+    found = subprocess.run(["git", "rev-parse", "--short=8", "HEAD"], cwd=ROOT, capture_output=True)
+    return found.stdout.decode().strip()
+
+
+#: Chooses the share of the conformance cases that runs, so that commits cover all between them.
+SEED = os.environ.get("TORCH_PJRT_TEST_SEED") or _commit() or "0"
 
 
 def settle():
@@ -78,7 +81,7 @@ def run_command(command, environment=None, timeout=600, check=True):
     """A timeout terminates rather than kills, so that torchrun ends its ranks too."""
     with subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | QUICK | (environment or {}),
+        env=os.environ | (environment or {}),
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -15,7 +15,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support import QUICK
 from torch_pjrt import plugin, steps, stores, threads
 
 # Forking from a process that has imported torch, but not used the device, saves seconds a rank.
@@ -74,8 +73,7 @@ def run_ranks(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         replies = []
         for rank in range(processes):
-            environment = QUICK | extra_environment
-            environment |= {
+            environment = extra_environment | {
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank),
                 "WORLD_SIZE": str(processes),
