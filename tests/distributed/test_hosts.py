@@ -73,6 +73,9 @@ def test_collectives_across_hosts(hosts):
 
 def suffer(fault):
     dist.barrier()
+    # A rank that died at once could take its part of the barrier with it, still unsent.
+    for peer in (2, 3) if dist.get_rank() < 2 else (0, 1):
+        (dist.send if dist.get_rank() < 2 else dist.recv)(torch.zeros(1), peer)
     if fault == "death" and dist.get_rank() >= 2:
         os.kill(os.getpid(), signal.SIGKILL)
     x = mine(5 if dist.get_rank() == 3 else 6) if fault == "disagreement" else mine()

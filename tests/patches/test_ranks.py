@@ -98,6 +98,7 @@ SCENARIOS = {
     "shard_onto_the_groups_device": sharding_without_a_mesh,
     "shard_attention": attention_by_head,
     "gather_once_the_inputs_exist": few_layers_are_whole,
+    "gather_once_the_gradient_exists": few_layers_are_whole,
     "finish_each_reduction_at_once": few_layers_are_whole,
     "drop_the_event_of_a_gather": (
         test_fully_shard.test_offloading_and_a_prefetch_that_nothing_uses.body

@@ -56,6 +56,19 @@ def gather_once_the_inputs_exist(groups: ModuleType) -> Edits:
     yield Replace(groups.FSDPParamGroup, "pre_forward", held_pre_forward)
 
 
+@patch(f"{_PACKAGE}._fsdp_state")
+def gather_once_the_gradient_exists(states: ModuleType) -> Edits:
+    """Else XLA would start every gather of the backward pass at once."""
+    pre_backward = states.FSDPState._pre_backward
+
+    def held_pre_backward(state: Any, grad: torch.Tensor) -> Any:
+        if state._device.type == "xla":
+            _hold_collectives_for(grad)
+        return pre_backward(state, grad)
+
+    yield Replace(states.FSDPState, "_pre_backward", held_pre_backward)
+
+
 @patch(f"{_PACKAGE}._fsdp_collectives")
 def finish_each_reduction_at_once(collectives: ModuleType) -> Edits:
     """Else it would end at its first use, in the optimizer, and keep a whole gradient till then."""
