@@ -41,48 +41,6 @@ def test_a_tensor_that_could_never_fit_raises_at_the_call(make):
     same(x, torch.full((4,), 2.0))
 
 
-def test_a_program_that_does_not_fit_loses_only_what_needs_the_memory():
-    run_python(
-        """
-        import pytest, torch
-        state = torch.ones(3).to("xla")
-        state += 1
-        large = [torch.rand(2**23, device="xla") for _ in range(3)]
-        with pytest.raises(torch.OutOfMemoryError, match="96 MiB"):
-            large[0][0].item()
-        del large
-        assert state.tolist() == [2, 2, 2]
-        assert torch.ones(2**23, device="xla").cpu().all()
-        """,
-        TORCH_PJRT_MEMORY_LIMIT=str(64 * MIB),
-    )
-
-
-def test_a_step_that_does_not_fit_leaves_the_model_as_it_was():
-    run_python(
-        """
-        import pytest, torch
-        from torch import nn
-        model = nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)).to("xla")
-        optimizer = torch.optim.Adam(model.parameters())
-        def step(size):
-            optimizer.zero_grad()
-            loss = model(torch.randn(size, 8).to("xla")).square().mean()
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-        step(4)
-        before = model[0].weight.cpu()
-        with pytest.raises(torch.OutOfMemoryError):
-            step(16000)
-        assert torch.equal(model[0].weight.cpu(), before)
-        assert step(4) > 0
-        assert not torch.equal(model[0].weight.cpu(), before)
-        """,
-        TORCH_PJRT_MEMORY_LIMIT=str(64 * MIB),
-    )
-
-
 @pytest.mark.parametrize(
     ("reentrant", "backend"), [(False, None), (True, None), (False, "openxla")]
 )

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from support import bits, same
 from support.fresh import run_fresh
 
+from torch_pjrt import _C
+
 
 def sent(values, device, **options):
     """Made on the host, so that the compiler cannot see the values."""
@@ -79,6 +81,10 @@ def norm_of_one_element(device):
     return sent([[3e30], [-1e-30]], device).norm(2, 1)
 
 
+def gelu_far_from_zero(device):
+    return F.gelu(sent([-1e10, -math.inf, 1e10, -50.0], device)) + 0.0
+
+
 def window_in_padding(device):
     return F.max_pool2d(sent(normal(1, 2, 2, 2), device), 2, 1, 1, 3)
 
@@ -97,6 +103,7 @@ EXACT = [
     angle_of_constant_zeros,
     negative_zero_plus_zero,
     norm_of_one_element,
+    gelu_far_from_zero,
     window_in_padding,
 ]
 
@@ -130,6 +137,16 @@ def test_the_plugin_still_needs_a_workaround(disabled, workaround, programs):
     """With cse_barrier_expander on, the barriers that the guards rest on are erased."""
     options = {"TORCH_PJRT_COMPILE_OPTIONS": f"xla_disable_hlo_passes={disabled}"}
     assert programs & run_fresh(wrong_programs, options), f"{workaround} can go"
+
+
+def test_the_plugins_erf_still_stops_short_of_one():
+    """hlo::unary can give erf as it is once this fails."""
+    erf = _C.ImportedProgram("""
+        func.func @main(%x: tensor<1xf32>) -> tensor<1xf32> {
+          %y = chlo.erf %x : tensor<1xf32> -> tensor<1xf32>
+          return %y : tensor<1xf32>
+        }""")
+    assert erf.run([torch.tensor([1e10])])[0] < 1
 
 
 def test_the_plugin_still_drops_an_added_zero():

@@ -78,13 +78,16 @@ class Describer {
     const at::Tensor& given = value.toTensor();
     if (promotes) promoted_.emplace_back(given);
     if (!given.is_xla()) return scalar(given.scalar_type());
+    Dims repeated = range(0, given.dim());
+    std::erase_if(repeated, [&](int64_t i) { return given.stride(i) != 0 || given.size(i) < 2; });
     return ops::Operand{
         .type = geometry_of(given).type(),
         .index = tensors_++,
         .conjugated = given.is_conj(),
         .negated = given.is_neg(),
         .contiguous = given.is_contiguous(),
-        .column_major = given.dim() > 1 && given.stride(-2) == 1 && given.stride(-1) > 1};
+        .column_major = given.dim() > 1 && given.stride(-2) == 1 && given.stride(-1) > 1,
+        .repeated_axes = repeated};
   }
 
   ops::Operand scalar(c10::ScalarType type) {

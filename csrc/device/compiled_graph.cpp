@@ -316,8 +316,10 @@ std::optional<CompiledGraph::Values> CompiledGraph::call(const Values& arguments
                      layout->signature.end() - static_cast<int64_t>(layout->integer_count));
     const auto count =
         variants_.find_or_make(rest, [] { return std::make_shared<std::atomic<int>>(); });
-    if (++*count > kMostIntegerVariants) return std::shared_ptr<const Plan>();
-    return make_plan(arguments, *layout, trace);
+    if (*count >= kMostIntegerVariants) return std::shared_ptr<const Plan>();
+    std::shared_ptr<const Plan> made = make_plan(arguments, *layout, trace);
+    ++*count;  // Only now, since a trace that is interrupted must be tried again.
+    return made;
   });
   if (!plan) return std::nullopt;
   // Tracing may have revealed a write, and with it that some arguments need to share a window.

@@ -38,8 +38,9 @@ at::Tensor new_array(const Type& type) { return new_tensor(graph::Geometry::cont
 // A template sees plain arrays, so the stand-ins and results are contiguous whatever the call's
 // are.
 bool capture_into(Recipe& recipe, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-                  const HostRun& probed) {
-  const std::vector<graph::Geometry> geometries = plan_returns(probed, recipe);
+                  const CallShapes& shapes) {
+  plan_returns(shapes, recipe);
+  const std::vector<graph::Geometry>& geometries = shapes.geometries;
   graph::Capture capture;
   std::vector<at::Tensor> stand_ins;
   torch::jit::Stack stack;
@@ -48,7 +49,7 @@ bool capture_into(Recipe& recipe, const c10::OperatorHandle& op, c10::ArrayRef<c
       if (!tensor.is_xla()) return tensor;
       const Type type = geometry_of(tensor).type();
       stand_ins.push_back(new_array(type));
-      if (type.numel() != 0 && !probed.pairs()[stand_ins.size() - 1].argument->is_out()) {
+      if (type.numel() != 0 && !shapes.arguments[stand_ins.size() - 1].is_out) {
         recipe.reads.push_back(stand_ins.size() - 1);
         capture.add_operand(storage_of(stand_ins.back()), type);
       }
@@ -106,14 +107,19 @@ bool is_being_decomposed(const c10::OperatorHandle& op) {
 }
 
 Recipe decomposed_recipe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
-  std::optional<HostRun> probed;
+  bool has_lazy_flags = false;
+  for (const c10::IValue& value : values) {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      has_lazy_flags |= tensor.is_xla() && (tensor.is_conj() || tensor.is_neg());
+      return tensor;
+    });
+  }
+  if (has_lazy_flags) return {.runs_on_cpu = true};
+  CallShapes shapes;
   try {
-    probed = probe(op, values, {});
+    shapes = probe(op, values, nullptr);
   } catch (const c10::Error&) {
     return {.runs_on_cpu = true};  // It may only dislike zeros; else it raises there too.
-  }
-  for (const HostRun::Pair& pair : probed->pairs()) {
-    if (pair.original.is_conj() || pair.original.is_neg()) return {.runs_on_cpu = true};
   }
   in_progress.push_back(op.operator_name().name);
   const auto done = c10::make_scope_exit([] { in_progress.pop_back(); });
@@ -121,7 +127,7 @@ Recipe decomposed_recipe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValu
   const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
                                                   c10::default_excluded_set);
   Recipe recipe;
-  if (!capture_into(recipe, op, values, *probed)) return {.runs_on_cpu = true};
+  if (!capture_into(recipe, op, values, shapes)) return {.runs_on_cpu = true};
   return recipe;
 }
 

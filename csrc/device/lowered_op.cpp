@@ -11,6 +11,7 @@
 #include <forward_list>
 
 #include "device/decomposition.h"
+#include "device/errors.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/guard.h"
@@ -58,19 +59,32 @@ void prepare_indices(std::span<c10::IValue> arguments) {
   });
 }
 
-bool has_unusual_scalar(const Recipe& recipe, const Arguments& arguments) {
-  return std::ranges::any_of(arguments.scalars, [&](const graph::Scalar& scalar) {
-    const double value = scalar.dtype == DType::kF64 ? std::bit_cast<double>(scalar.bits)
-                                                     : static_cast<double>(scalar.bits);
+double number_in(const graph::Scalar& scalar) {
+  return scalar.dtype == DType::kF64 ? std::bit_cast<double>(scalar.bits)
+                                     : static_cast<double>(scalar.bits);
+}
+
+// The CPU is asked about a scalar outside the dtype's range, once for each order of magnitude.
+void check_scalars(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
+                   const ops::Traits* traits, const Recipe& recipe, const Arguments& arguments) {
+  Words unusual;
+  for (int64_t i = 0; i < std::ssize(arguments.scalars); ++i) {
+    const double value = number_in(arguments.scalars[i]);
     // Every float type has the infinities and NaN.
-    if (!std::isfinite(value) && recipe.lowest_scalar == -recipe.highest_scalar) return false;
-    return !(value >= recipe.lowest_scalar && value <= recipe.highest_scalar);
+    if (!std::isfinite(value) && recipe.lowest_scalar == -recipe.highest_scalar) continue;
+    if (value >= recipe.lowest_scalar && value <= recipe.highest_scalar) continue;
+    unusual.insert(unusual.end(), {i, std::bit_cast<int64_t>(value) >> 52});
+  }
+  if (unusual.empty()) return;
+  recipe.accepted_scalars->find_or_make(unusual, [&] {
+    probe(op, values, traits);
+    return true;
   });
 }
 
 // No signature shows how the operands overlap, so the CPU is asked whenever they do.
 void check_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-                   const ops::Traits& traits, const Recipe& recipe, const Arguments& arguments) {
+                   const ops::Traits* traits, const Recipe& recipe, const Arguments& arguments) {
   const auto storage_at = [&](size_t i) {
     return arguments.tensors[i]->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   };
@@ -82,14 +96,14 @@ void check_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> val
       const at::Tensor& source = *arguments.tensors[read];
       if (read == written || storage_at(written) != storage_at(read)) continue;
       if (!recipe.resizes.empty() || has_partial_overlap(target, source)) {
-        probe_overlap(op, values, traits);
+        probe_overlap(op, values, traits, !recipe.resizes.empty());
         return;
       }
       writes_input = writes_input || target.storage_offset() == source.storage_offset();
     }
   }
   if (!writes_input || *recipe.may_write_input) return;
-  probe_overlap(op, values, traits);
+  probe_overlap(op, values, traits, false);
   *recipe.may_write_input = true;
 }
 
@@ -98,7 +112,7 @@ void cut_after_backward() {
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0 || std::exchange(last_task, task) == task) return;
   torch::autograd::Engine::get_default_engine().queue_callback(
-      [&runtime = graph::Runtime::get()] { runtime.cut(); });
+      [&runtime = graph::Runtime::get()] { with_torch_errors([&] { runtime.cut(); }); });
 }
 
 }  // namespace
@@ -109,7 +123,7 @@ void record_node(const graph::TemplatePtr& pattern, std::span<const graph::Place
   const graph::Length length = runtime.tape().record(pattern, operands, scalars, results);
   if (length == graph::Length::kShort || graph::Capture::current() != nullptr) return;
   if (length == graph::Length::kLong) cut_after_backward();
-  if (length == graph::Length::kCutNow) runtime.cut();
+  if (length == graph::Length::kCutNow) with_torch_errors([&] { runtime.cut(); });
 }
 
 LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering)
@@ -146,8 +160,9 @@ void LoweredOp::record(torch::jit::Stack& stack) {
     fall_back(op_, &stack);
     return;
   }
-  if (has_unusual_scalar(*recipe, arguments)) probe(op_, values, traits_);
-  check_overlap(op_, values, traits_, *recipe, arguments);
+  const ops::Traits* traits = lowering_ != nullptr ? &traits_ : nullptr;
+  check_scalars(op_, values, traits, *recipe, arguments);
+  check_overlap(op_, values, traits, *recipe, arguments);
 
   auto& tensors = arguments.tensors;
   for (const auto& [position, geometry] : recipe->resizes) {

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/MemoryOverlap.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "device/tensor.h"
 
@@ -33,9 +32,7 @@ bool takes_generator(const c10::Argument& argument) {
 
 HostRun::HostRun(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                  StandIn stand_in, const std::optional<at::Generator>& generator) {
-  const c10::impl::ForceDispatchKeyGuard plain(
-      c10::default_included_set,
-      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const PlainDispatch plain;
   for (const c10::IValue& value : arguments) {
     const c10::Argument& argument = op.schema().arguments()[stack_.size()];
     if (takes_generator(argument)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/FunctionRef.h>
 
 #include <map>
@@ -19,6 +20,13 @@ c10::IValue map_tensors(const c10::IValue& value,
 bool is_written(const c10::Argument& argument);
 bool takes_generator(const c10::Argument& argument);
 
+// While it lives, this thread's ops run below autograd, autocast and every mode.
+class PlainDispatch {
+  c10::impl::ForceDispatchKeyGuard guard_{
+      c10::default_included_set,
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
 class HostRun {
  public:
   using StandIn = c10::function_ref<at::Tensor(const at::Tensor&, const c10::Argument&)>;
@@ -28,7 +36,7 @@ class HostRun {
     const c10::Argument* argument;
   };
 
-  // Runs the op below autograd, autocast and every mode. `generator` replaces any it was given.
+  // Runs the op under PlainDispatch. `generator` replaces any it was given.
   HostRun(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, StandIn stand_in,
           const std::optional<at::Generator>& generator);
 

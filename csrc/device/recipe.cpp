@@ -1,7 +1,6 @@
 #include "device/recipe.h"
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,9 +13,6 @@ namespace {
 
 using hlo::Op;
 using hlo::Ops;
-
-// Beyond this the CPU's kernel would take too long, and the meta kernel is asked first.
-constexpr int64_t kLargestProbeBytes = int64_t{256} << 20;
 
 // A place that the node writes.
 struct Target {
@@ -132,70 +128,19 @@ graph::TemplatePtr make_template(BoundLowering bound, const Arguments& arguments
 
 }  // namespace
 
-HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-              const ops::Traits& traits) {
-  int64_t bytes = 0;
-  for (const c10::IValue& value : values) {
-    map_tensors(value, [&](const at::Tensor& tensor) {
-      bytes += static_cast<int64_t>(tensor.nbytes());
-      return tensor;
-    });
-  }
-  const auto on_meta = [](const at::Tensor& tensor, const c10::Argument& /*argument*/) {
-    return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kMeta));
-  };
-  const auto on_cpu = [&](const at::Tensor& tensor, const c10::Argument& /*argument*/) {
-    const int64_t count = geometry_of(tensor).extent / static_cast<int64_t>(tensor.itemsize());
-    return at::full({count}, traits.probes_ones ? 1 : 0, tensor.options().device(at::kCPU))
-        .as_strided(tensor.sizes(), tensor.strides());
-  };
-  if (bytes > kLargestProbeBytes) {
-    try {
-      return {op, values, on_meta, std::nullopt};
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the CPU has the last word.
+void plan_returns(const CallShapes& shapes, Recipe& recipe) {
+  for (size_t i = 0; i < shapes.geometries.size(); ++i) {
+    if (i >= shapes.arguments.size()) {
+      check_supported(shapes.geometries[i].dtype);
+      recipe.new_tensors.push_back(shapes.geometries[i]);
+    } else if (shapes.arguments[i].is_resized) {
+      recipe.resizes.push_back({i, shapes.geometries[i]});
     }
   }
-  try {
-    return {op, values, on_cpu, at::detail::createCPUGenerator()};
-  } catch (const c10::Error& error) {
-    TORCH_CHECK_WITH(OutOfMemoryError, error.msg().find("DefaultCPUAllocator") == std::string::npos,
-                     "xla out of memory: the tensors of ", op.operator_name(), " are too large");
-    throw;
+  recipe.returns = shapes.returns;
+  for (const std::optional<size_t>& tensor : shapes.returns) {
+    if (tensor && shapes.geometries[*tensor].extent != 0) recipe.writes.push_back(*tensor);
   }
-}
-
-void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-                   const ops::Traits& traits) {
-  AliasedStandIns zeros(
-      [](const at::Tensor& bytes) { return at::zeros(bytes.sizes(), at::kByte); });
-  const auto stand_in = [&](const at::Tensor& tensor, const c10::Argument& argument) {
-    const at::Tensor view = zeros(tensor, argument);
-    return traits.probes_ones ? view.fill_(1) : view;
-  };
-  const HostRun run(op, values, stand_in, at::detail::createCPUGenerator());
-}
-
-std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe) {
-  std::vector<graph::Geometry> geometries;
-  for (const HostRun::Pair& pair : run.pairs()) {
-    const bool resized = pair.stand_in.sizes() != pair.original.sizes();
-    geometries.push_back(geometry_of(resized ? pair.stand_in : pair.original));
-    if (resized) recipe.resizes.push_back({geometries.size() - 1, geometries.back()});
-  }
-  for (const c10::IValue& returned : run.returns()) {
-    std::optional<size_t> tensor;
-    if (returned.isTensor() && returned.toTensor().defined()) {
-      tensor = run.position_of(returned.toTensor()).value_or(geometries.size());
-      if (tensor == geometries.size()) {
-        geometries.push_back(geometry_of(returned.toTensor()));
-        check_supported(geometries.back().dtype);
-        recipe.new_tensors.push_back(geometries.back());
-      }
-    }
-    recipe.returns.push_back(tensor);
-    if (tensor && geometries[*tensor].extent != 0) recipe.writes.push_back(*tensor);
-  }
-  return geometries;
 }
 
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
@@ -206,7 +151,9 @@ Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
     if (is_refused(lowering.traits, bound.signature)) return {.runs_on_cpu = true};
     Recipe recipe;
     std::tie(recipe.lowest_scalar, recipe.highest_scalar) = range_of(bound.signature.common);
-    const auto geometries = plan_returns(probe(op, values, lowering.traits), recipe);
+    const CallShapes shapes = probe(op, values, &lowering.traits);
+    const std::vector<graph::Geometry>& geometries = shapes.geometries;
+    plan_returns(shapes, recipe);
     for (const std::optional<size_t>& tensor : recipe.returns) {
       bound.signature.results.push_back(tensor ? std::optional(geometries[*tensor].type())
                                                : std::nullopt);

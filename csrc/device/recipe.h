@@ -5,6 +5,7 @@
 
 #include "device/arguments.h"
 #include "device/on_host.h"
+#include "device/probe.h"
 #include "graph/value.h"
 
 namespace torch_pjrt::device {
@@ -34,19 +35,12 @@ struct Recipe {
   // The CPU may refuse a scalar outside this range, which no signature shows.
   double lowest_scalar = 0;
   double highest_scalar = 0;
+  // The signs and binary exponents of the scalars with which it has accepted one all the same.
+  std::shared_ptr<WordCache<bool>> accepted_scalars = std::make_shared<WordCache<bool>>();
 };
 
-// Runs the CPU's kernel on stand-ins without data, which raises PyTorch's own error for bad
-// arguments and gives the CPU's own geometry for good ones.
-HostRun probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-              const ops::Traits& traits);
-
-// The same with stand-ins that overlap as the arguments do.
-void probe_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
-                   const ops::Traits& traits);
-
-// Fills in what the op returns, and gives every tensor's geometry after the call.
-std::vector<graph::Geometry> plan_returns(const HostRun& run, Recipe& recipe);
+// Fills in what the op resizes and returns.
+void plan_returns(const CallShapes& shapes, Recipe& recipe);
 
 Recipe make_recipe(const c10::OperatorHandle& op, const ops::Lowering& lowering,
                    const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,

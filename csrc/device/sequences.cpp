@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "device/errors.h"
 #include "device/fallback.h"
 #include "device/guard.h"
 #include "device/on_host.h"
@@ -45,7 +46,7 @@ at::Tensor for_the_device(const at::Tensor& tensor) {
   const int64_t length = tensor.is_xla() ? growth_of(tensor).length() : 0;
   if (length == 0) return tensor;
   if (!spans(tensor, length)) return to_device(to_host(tensor).clone());
-  graph::Runtime::get().cut();
+  with_torch_errors([] { graph::Runtime::get().cut(); });
   return tensor;
 }
 

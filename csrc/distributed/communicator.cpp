@@ -9,6 +9,7 @@
 
 #include "base/process.h"
 #include "base/text.h"
+#include "device/errors.h"
 #include "device/lowered_op.h"
 #include "device/tensor.h"
 #include "graph/capture.h"
@@ -235,7 +236,9 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
 
 void Communicator::barrier() {
   const DeviceScope scope(device_);
-  graph::Runtime::get().cut(graph::Cause::here(graph::Cause::kPeers, "a barrier was called"));
+  device::with_torch_errors([] {
+    graph::Runtime::get().cut(graph::Cause::here(graph::Cause::kPeers, "a barrier was called"));
+  });
   run_in_order([group = group_] { group.run(Collective{}, nullptr, nullptr); });
 }
 

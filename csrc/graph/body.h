@@ -6,9 +6,6 @@ namespace torch_pjrt::graph {
 
 // A captured graph, as the body of a template.
 struct Body {
-  // The family of the scalars whose bits are the number of a random draw.
-  static constexpr uint32_t kRandomDraw = std::numeric_limits<uint32_t>::max();
-
   // An input is one of the template's operands, or one of its scalars.
   struct Source {
     size_t position;

@@ -20,7 +20,7 @@ std::atomic<int64_t> generation = 0;
 Capture::Capture() : outer_(std::exchange(capturing, this)) {}
 
 Capture::~Capture() {
-  tape_.cut([](const Cut&) {});  // So that no storage that outlives the tape has pieces on it.
+  tape_->retire(finished_ ? std::move(*finished_) : tape_->take());
   capturing = outer_;
 }
 
@@ -32,7 +32,7 @@ void Capture::refuse(const char* what) {
 
 ValuePtr Capture::add_placeholder(Storage& storage, const Type& type) {
   auto value = std::make_shared<Value>(std::make_shared<const Type>(type));
-  tape_.write({&storage, 0}, Geometry::contiguous(type), value);
+  tape_->write({&storage, 0}, Geometry::contiguous(type), value);
   return first_values_[&storage] = value;
 }
 
@@ -44,10 +44,10 @@ void Capture::add_scalar(Storage& storage, DType dtype) {
   scalars_.push_back(add_placeholder(storage, {dtype, {}}));
 }
 
-Scalar Capture::draw_random_key() { return {.bits = random_keys_++, .family = Body::kRandomDraw}; }
+Scalar Capture::draw_random_key() { return {.bits = random_keys_++, .family = kRandomDraw}; }
 
 bool Capture::is_changed(Storage& storage) {
-  return tape_.contents_of(storage).value.get() != first_values_.at(&storage);
+  return tape_->contents_of(storage).value.get() != first_values_.at(&storage);
 }
 
 Capture::Captured Capture::finish(const std::string& name, const std::vector<Result>& results) {
@@ -57,14 +57,14 @@ Capture::Captured Capture::finish(const std::string& name, const std::vector<Res
     // Each result gets a node of its own, which also reads it as the type that is wanted.
     const Geometry& array = pattern.results.emplace_back(Geometry::contiguous(type));
     const Place from{storage, 0};
-    const Place to{&kept.emplace_back(type.bytes(), tape_), 0};
-    tape_.record(copy_template(array, array), {&from, 1}, {}, {&to, 1});
+    const Place to{&kept.emplace_back(type.bytes(), *tape_), 0};
+    tape_->record(copy_template(array, array), {&from, 1}, {}, {&to, 1});
   }
-  Cut cut;
-  tape_.cut([&](Cut taken) { cut = std::move(taken); });
+  finished_ = tape_->take();
+  Cut cut = finished_->whole;
   cut.outputs.clear();
   for (Storage& storage : kept) {
-    const ValuePtr value = tape_.contents_of(storage).value.get();
+    const ValuePtr value = tape_->contents_of(storage).value.get();
     cut.outputs.push_back({value, value->ref, kNoRef});
   }
   for (Cut::Input& input : cut.inputs) input.donatable = false;
@@ -92,6 +92,10 @@ Capture::Captured Capture::finish(const std::string& name, const std::vector<Res
   pattern.emit = std::bind_front(&Body::emit, body);
   pattern.body = body;
   pattern.length = std::max<int64_t>(std::ssize(body->graph.nodes) - std::ssize(results), 1);
+  for (const Node& node : body->graph.nodes) {
+    pattern.inner_bytes += node.pattern->inner_bytes;
+    for (const Geometry& result : node.pattern->results) pattern.inner_bytes += result.extent;
+  }
   if (std::ranges::any_of(body->graph.nodes,
                           [](const Node& node) { return node.pattern->abandon != nullptr; })) {
     pattern.abandon = std::bind_front(&Body::abandon, body);

@@ -26,7 +26,7 @@ class Capture {
   static void refuse(const char* what);
 
   int device() const { return device_; }
-  Tape& tape() { return tape_; }
+  Tape& tape() { return *tape_; }
 
   // Each fills all of `storage`. Operands and scalars are numbered in the order they are added.
   void add_operand(Storage& storage, const Type& type);
@@ -53,7 +53,8 @@ class Capture {
 
   Capture* outer_;
   int device_ = current_device;
-  Tape tape_;
+  std::shared_ptr<Tape> tape_ = std::make_shared<Tape>();
+  std::optional<Recording> finished_;
   std::vector<ValuePtr> operands_;
   std::vector<ValuePtr> scalars_;
   std::map<const Storage*, ValuePtr> first_values_;

@@ -13,30 +13,13 @@ void append_type(Words& key, const Type& type) {
   append_list(key, type.dims);
 }
 
-void abandon(const Node& node, const std::exception_ptr& error) {
-  if (!node.pattern->abandon) return;
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& cause) {
-    node.pattern->abandon(cause.what());
-  }
-}
-
-int64_t bytes_of(const Node& node) {
-  int64_t bytes = 0;
-  for (const Geometry& result : node.pattern->results) bytes += result.stored.bytes();
-  return bytes;
-}
-
-using FailureOf = std::function<std::exception_ptr(const Node&)>;
-
 // Returns which nodes have an effect and can still run.
-std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
+std::vector<bool> spread_failures(Cut& cut) {
   const Graph& graph = cut.graph;
   std::vector<bool> effects;
   std::vector<std::exception_ptr> errors(graph.result_count);
   for (const Node& node : graph.nodes) {
-    std::exception_ptr error = failure_of ? failure_of(node) : nullptr;
+    std::exception_ptr error;
     for (Ref ref : graph.operands_of(node)) {
       if (!error) error = is_input(ref) ? cut.inputs[~ref].value->error : errors[ref];
     }
@@ -47,12 +30,7 @@ std::vector<bool> spread_failures(Cut& cut, const FailureOf& failure_of) {
   }
   std::erase_if(cut.outputs, [&](const Cut::Output& output) {
     if (!errors[output.ref]) return false;
-    if (failure_of && output.predecessor != kNoRef && cut.inputs[~output.predecessor].donatable) {
-      cut.inputs[~output.predecessor].donatable = false;
-      cut.undone.emplace_back(output.value, cut.inputs[~output.predecessor].value);
-    } else {
-      output.value->settle(nullptr, errors[output.ref]);
-    }
+    if (!output.value->settled) output.value->settle(nullptr, errors[output.ref]);
     return true;
   });
   return effects;
@@ -125,16 +103,23 @@ void pair_donations(Cut& cut) {
   }
 }
 
-void prepare_without(Cut& cut, const FailureOf& failure_of) {
-  std::vector<bool> live = spread_failures(cut, failure_of);
-  mark_live(cut, live);
-  compact(cut, live);
-  pair_donations(cut);
-}
-
 }  // namespace
 
-void Cut::prepare() { prepare_without(*this, nullptr); }
+void abandon(const Node& node, const std::exception_ptr& error) {
+  if (!node.pattern->abandon) return;
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& cause) {
+    node.pattern->abandon(cause.what());
+  }
+}
+
+void Cut::prepare() {
+  std::vector<bool> live = spread_failures(*this);
+  mark_live(*this, live);
+  compact(*this, live);
+  pair_donations(*this);
+}
 
 void Cut::keep_only_what_outputs_need() {
   for (Input& input : inputs) input.donatable = false;
@@ -143,16 +128,18 @@ void Cut::keep_only_what_outputs_need() {
   compact(*this, live);
 }
 
-void Cut::drop_largest(const std::exception_ptr& error) {
-  const int64_t most = bytes_of(std::ranges::max(graph.nodes, {}, bytes_of));
-  for (Input& input : inputs) input.donated_to.reset();
-  prepare_without(*this,
-                  [&](const Node& node) { return bytes_of(node) >= most / 2 ? error : nullptr; });
-}
-
-void Cut::settle_undone() {
-  for (const auto& [output, input] : std::exchange(undone, {}))
-    output->settle(std::move(input->buffer));
+std::exception_ptr Cut::error_of_lost_input() const {
+  if (std::ranges::none_of(inputs, [](const Input& input) { return input.value->is_lost; }))
+    return nullptr;
+  std::vector<bool> live;
+  for (const Node& node : graph.nodes) live.push_back(node.pattern->abandon != nullptr);
+  mark_live(*this, live);
+  for (size_t i = 0; i < live.size(); ++i) {
+    for (Ref ref : graph.operands_of(graph.nodes[i])) {
+      if (live[i] && is_input(ref) && inputs[~ref].value->is_lost) return inputs[~ref].value->error;
+    }
+  }
+  return nullptr;
 }
 
 Words Cut::key() const {

@@ -10,7 +10,7 @@ namespace torch_pjrt::graph {
 
 // Why a cut was made.
 struct Cause {
-  enum Kind : uint8_t { kAsked, kRead, kFallback, kLength, kEager, kPeers };
+  enum Kind : uint8_t { kAsked, kRead, kFallback, kLength, kEager, kPeers, kMemory };
 
   static Cause here(Kind kind, std::string text) {
     return {kind, std::move(text), SiteTracking::here()};
@@ -25,7 +25,7 @@ struct Cause {
 struct Cut {
   struct Input {
     ValuePtr value;
-    // Nothing held the value when the cut was made.
+    // When the cut was made, nothing held the value, and no other recording read it.
     bool donatable;
     bool read = true;
     std::optional<size_t> donated_to;
@@ -44,10 +44,8 @@ struct Cut {
   void prepare();
   // The same for a preview that is only looked at: it leaves the values and the effects alone.
   void keep_only_what_outputs_need();
-  // Fails the nodes that take the most memory, and prepares what does not depend on them. An update
-  // in place that does depend on them is left undone, and its tensor keeps the value it had.
-  void drop_largest(const std::exception_ptr& error);
-  void settle_undone();
+  // Null unless a node that has to run reads a value that was lost for want of memory.
+  std::exception_ptr error_of_lost_input() const;
   // Everything that decides the program, but for the values of the scalars.
   Words key() const;
   // Fails every output and abandons every effect.
@@ -56,9 +54,10 @@ struct Cut {
   Graph graph;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
-  // Pairs of an output and the input whose buffer it is to get, once nothing reads that.
-  std::vector<std::pair<ValuePtr, ValuePtr>> undone;
   Cause cause;
 };
+
+// Tells the node's effect, if it has one, that it will never run.
+void abandon(const Node& node, const std::exception_ptr& error);
 
 }  // namespace torch_pjrt::graph

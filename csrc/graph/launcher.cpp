@@ -52,6 +52,17 @@ void Launcher::wait_for_all_but(uint64_t count) {
   if (submitted > count) wait_for(submitted - count);
 }
 
+void Launcher::wait_for_admission() {
+  wait_until([this, ticket = submitted()] { return completed_ >= ticket || admitted_ >= ticket; });
+}
+
+void Launcher::admit_current_task() {
+  std::unique_lock lock(mutex_);
+  admitted_ = current_ticket();
+  lock.unlock();
+  has_progress_.notify_all();
+}
+
 void Launcher::wait_until(const std::function<bool()>& done) {
   if (done()) return;
   const ScopedSpan span(Row::kThisThread, "wait for the device");
@@ -64,7 +75,7 @@ void Launcher::wait_until(const std::function<bool()>& done) {
     try {
       on_waiting_();
     } catch (...) {
-      abandoned_ = submitted_.load();
+      abandon_tasks();
       throw;
     }
   }

@@ -25,10 +25,14 @@ class Launcher {
   void wait_for(uint64_t ticket);
   // Waits until all but `count` of the tasks submitted so far are complete.
   void wait_for_all_but(uint64_t count);
+  // Waits until the tasks submitted so far are complete, or the last has said that it is admitted.
+  void wait_for_admission();
+  void admit_current_task();
   // `done` is tested again after each task.
   void wait_until(const std::function<bool()>& done);
   // Whether the tasks that a wait has been interrupted on are complete, or become so in time.
   bool finishes_abandoned_tasks(std::chrono::milliseconds patience);
+  void abandon_tasks() { abandoned_ = submitted(); }
   uint64_t submitted() const { return submitted_; }
   // On the launcher, the ticket of the task in hand.
   uint64_t current_ticket() const { return completed_ + 1; }
@@ -45,6 +49,7 @@ class Launcher {
   std::deque<Task> tasks_;
   std::atomic<uint64_t> submitted_ = 0;
   std::atomic<uint64_t> completed_ = 0;
+  std::atomic<uint64_t> admitted_ = 0;
   std::atomic<uint64_t> abandoned_ = 0;
 };
 

@@ -87,8 +87,8 @@ class Expansion {
         refs.push_back(is_input(ref) ? inputs[~ref] : made[ref]);
       std::vector<Scalar> numbers;
       for (const Scalar& scalar : body.graph.scalars_of(node)) {
-        numbers.push_back(scalar.family == Body::kRandomDraw ? own[body.first_key + scalar.bits]
-                                                             : Scalar{scalar.bits, scalar.dtype});
+        numbers.push_back(scalar.family == kRandomDraw ? own[body.first_key + scalar.bits]
+                                                       : Scalar{scalar.bits, scalar.dtype});
       }
       for (Ref ref : add(node.pattern, refs, numbers, site)) made.push_back(ref);
     }

@@ -1,53 +1,60 @@
 #include "graph/modes.h"
 
 #include <algorithm>
-#include <map>
 #include <mutex>
 #include <stdexcept>
-
-#include "base/devices.h"
-#include "base/process.h"
 
 namespace torch_pjrt::graph {
 namespace {
 
-struct Region {
-  bool must_stay_whole;
-  uint64_t fingerprint = 0;
-};
-
-std::mutex mutex;
-std::vector<Region>& regions() {
-  return immortal<std::map<int, std::vector<Region>>>()[rank_in_process()];
-}
+std::atomic<bool> is_process_eager = false;
+std::mutex regions_mutex;
 
 }  // namespace
 
+bool is_eager(const UserThread& thread) {
+  return thread.is_eager_inside.load().value_or(is_process_eager);
+}
+
+void set_eager(bool eager) {
+  if (is_in_region()) {
+    UserThread::current()->is_eager_inside = eager;
+  } else {
+    is_process_eager = eager;
+  }
+}
+
 void begin_region(bool must_stay_whole) {
-  std::scoped_lock lock(mutex);
-  regions().push_back({must_stay_whole});
+  UserThread& thread = *UserThread::current();
+  std::scoped_lock lock(regions_mutex);
+  thread.regions.push_back({must_stay_whole, thread.is_eager_inside.exchange(false)});
 }
 
 uint64_t end_region() {
-  std::scoped_lock lock(mutex);
-  if (regions().empty()) throw std::logic_error("no region has begun");
-  const uint64_t fingerprint = regions().back().fingerprint;
-  regions().pop_back();
-  return fingerprint;
+  UserThread& thread = *UserThread::current();
+  std::scoped_lock lock(regions_mutex);
+  if (thread.regions.empty()) throw std::logic_error("no region has begun in this thread");
+  const UserThread::Region region = thread.regions.back();
+  thread.regions.pop_back();
+  thread.is_eager_inside = region.is_eager_outside;
+  return region.fingerprint;
 }
+
+bool is_in_region() { return UserThread::current()->is_eager_inside.load().has_value(); }
 
 bool must_stay_whole() {
-  std::scoped_lock lock(mutex);
-  return std::ranges::any_of(regions(), &Region::must_stay_whole);
+  const UserThread& thread = *UserThread::current();
+  std::scoped_lock lock(regions_mutex);
+  return std::ranges::any_of(thread.regions, &UserThread::Region::must_stay_whole);
 }
 
-void add_to_regions(const Graph& graph) {
-  std::scoped_lock lock(mutex);
-  if (regions().empty()) return;
+void add_to_regions(UserThread& thread, const Graph& graph) {
+  std::scoped_lock lock(regions_mutex);
+  if (thread.regions.empty()) return;
   Words structure;
   for (const Node& node : graph.nodes) structure.push_back(node.pattern->id);
   append_list(structure, graph.operands);
-  for (Region& region : regions()) {
+  for (UserThread::Region& region : thread.regions) {
     region.fingerprint = scramble(region.fingerprint + HashWords()(structure));
   }
 }

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "base/timeline.h"
 #include "graph/metrics.h"
+#include "pjrt/host_memory.h"
 
 namespace torch_pjrt::graph {
 namespace {
@@ -111,7 +112,9 @@ void Program::measure_memory(const pjrt::Client& client, const Cut& cut) {
       growth += bytes[slot];
       between += is_between(slot) ? bytes[slot] : 0;
     }
-    const int64_t scratch = stage.alone ? 0 : client.scratch_bytes(executables_[i]->executable);
+    const int64_t scratch =
+        stage.alone ? 0
+                    : client.scratch_bytes(executables_[i]->executable) + stage.text.kernel_bytes;
     bytes_needed_ = std::max(bytes_needed_, growth + scratch);
     most_scratch = std::max(most_scratch, between + scratch);
     for (size_t slot : stage.finished) {
@@ -152,7 +155,6 @@ Program::Outcome Program::run(const Compiler& compiler, const Cut& cut) {
   const std::string number = std::to_string(number_);
   const ScopedSpan span(Row::kDevice, "run program ", number);
   const Stopwatch stopwatch;
-  upload_scalars(client, cut);
   Slots slots(cut, stages_.slot_bytes);
   Outcome outcome;
   std::vector<PJRT_Buffer*> arguments;
@@ -217,6 +219,7 @@ Program& ProgramCache::program_for(const Cut& cut) {
   make_room_for_code(cut);
   Entry entry{Program(executables_, cut, std::move(plan), made_ + 1), ++uses_};
   ++made_;
+  pjrt::trim_heap();
   ++(entry.program.is_from_disk() ? hits : misses);
   if (entries_.size() >= capacity_) evict_oldest();
   return entries_.insert_or_assign(std::move(key), std::move(entry)).first->second.program;

@@ -25,6 +25,8 @@ class Program {
     // The first check that the data failed, if any; the outputs are there all the same.
     std::exception_ptr bad_data;
   };
+  // Comes before each run.
+  void upload_scalars(const pjrt::Client& client, const Cut& cut);
   Outcome run(const Compiler& compiler, const Cut& cut);
 
  private:
@@ -34,7 +36,6 @@ class Program {
   };
 
   void measure_memory(const pjrt::Client& client, const Cut& cut);
-  void upload_scalars(const pjrt::Client& client, const Cut& cut);
   std::vector<pjrt::Buffer> run_alone(const Compiler& compiler, const Stage& stage,
                                       const pjrt::Buffer* operand, const Cut& cut) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <ranges>
 #include <utility>
 
 #include "base/devices.h"
@@ -23,6 +24,10 @@ namespace {
 constexpr uint64_t kCutsInFlight = 2;
 // How long a recorded collective may keep its peers waiting while nothing else is recorded.
 constexpr std::chrono::seconds kEffectPatience(1);
+// Uploaded batches that the program has dropped may fill this much before they cause a cut. The
+// host's memory is also the user's, while an accelerator's is there to be used.
+constexpr int64_t kDeadBytesOnHost = int64_t{16} << 20;
+constexpr int64_t kDeadShareOfLimit = 16;
 // About five seconds without a program.
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
@@ -43,8 +48,9 @@ Cause cause_of_reading(const Type& type) {
 FallbackScope::FallbackScope(const std::string& op) : outer_(falling_back) {
   if (SiteTracking::is_on()) {
     Runtime& runtime = Runtime::get();
-    runtime.launcher_->submit(
-        [&runtime, op, site = SiteTracking::here()] { runtime.observer_->on_fallback(op, site); });
+    runtime.launcher_->submit([&runtime, op, site = SiteTracking::here()] {
+      runtime.executor_.observer().on_fallback(op, site);
+    });
   }
   falling_back = &op;
 }
@@ -111,11 +117,10 @@ const std::vector<Runtime*>& Runtime::all() {
 Runtime::Runtime(int device, const Started& started, const Setup& setup)
     : device_(device),
       client_(*started.devices[device]),
-      compiler_{client_, started.compile_options, setup.disk_cache},
-      programs_(compiler_, setup.cached_programs),
-      donates_(setup.donates),
+      compile_options_(started.compile_options),
       missing_dtypes_(setup.missing_dtypes),
-      observer_(setup.make_observer(device)) {
+      tape_([this](Recording recording) { submit(std::move(recording)); }),
+      executor_(device, started, setup, errors_) {
   const auto on_idle = [this] {
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
@@ -139,7 +144,7 @@ void Runtime::upload(const Place& place, const Geometry& view, const void* data)
   const ScopedSpan span(Row::kThisThread, "upload");
   const Stopwatch stopwatch;
   const auto value = std::make_shared<Value>(std::make_shared<const Type>(view.stored));
-  value->settle(client_.upload(data, view.stored));
+  value->settle(allocate(view.stored.bytes(), [&] { return client_.upload(data, view.stored); }));
   tape().write(place, view, value);
   time.add(stopwatch.nanoseconds());
   bytes.add(view.stored.bytes());
@@ -168,7 +173,7 @@ void Runtime::copy_from(Runtime& source, Storage& from, Storage& to) {
   const ScopedSpan span(Row::kThisThread, "copy between devices");
   const Type type = *original->type;
   const auto value = std::make_shared<Value>(std::make_shared<const Type>(type));
-  value->settle(client_.copy_here(original->buffer, type));
+  value->settle(allocate(type.bytes(), [&] { return client_.copy_here(original->buffer, type); }));
   tape().write({&to, 0}, Geometry::contiguous(type), value);
   ++copies;
 }
@@ -182,39 +187,72 @@ Held Runtime::computed(Storage& storage) {
   Capture::refuse("read a tensor");
   Tape::Contents contents = tape_.contents_of(storage);
   const Held& value = contents.value;
-  if (contents.pending) submit_tape(cause_of_reading(*value->type));
+  if (contents.pending) {
+    const Cause cause = cause_of_reading(*contents.type);
+    check_may_cut(cause);
+    tape_.cut_recording_of(*value.get(), cause);
+    launcher_->wait_for_admission();
+  }
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
+  // A value is lost a moment before the refusal is noted.
+  if (value && value->is_lost) wait();
+  raise_refusal();
   if (value && value->error) {
-    take_failure();
-    forget_if_pending(value->error);
+    errors_.take_failure(launcher_->submitted());
     std::rethrow_exception(value->error);
   }
-  raise_bad_data();
+  errors_.raise_fault(ErrorLog::Whose::kOwn, value ? value->fault : nullptr);
   issue_warnings();
   return std::move(contents.value);
 }
 
-void Runtime::cut(Cause cause) {
-  Capture::refuse("sync");
-  submit_tape(std::move(cause));
-  launcher_->wait_for_all_but(kCutsInFlight);
-}
+void Runtime::cut(const Cause& cause) { cut(Tape::Scope::kSync, cause); }
 
 void Runtime::cut() {
   if (must_stay_whole()) return;
-  cut(is_eager ? Cause::here(Cause::kEager, "eager mode is on")
-               : Cause::here(Cause::kLength, "too many ops were waiting"));
+  cut(Tape::Scope::kOwn, is_eager() ? Cause::here(Cause::kEager, "eager mode is on")
+                                    : Cause::here(Cause::kLength, "too many ops were waiting"));
+}
+
+void Runtime::cut(Tape::Scope scope, const Cause& cause) {
+  Capture::refuse("sync");
+  check_may_cut(cause);
+  if (client_.memory().may_refuse(tape_.cut(scope, cause))) launcher_->wait_for_admission();
+  launcher_->wait_for_all_but(kCutsInFlight);
+  raise_refusal();
+}
+
+pjrt::Buffer Runtime::allocate(int64_t bytes, const std::function<pjrt::Buffer()>& make) {
+  if (Capture::current() != nullptr || must_stay_whole()) return make();
+  raise_refusal();
+  int64_t most_dead = client_.memory().limit() / kDeadShareOfLimit;
+  if (client_.is_host()) most_dead = std::min(most_dead, kDeadBytesOnHost);
+  const int64_t dead = tape_.dead_bytes_before_upload(bytes, most_dead / 4);
+  if (dead > most_dead) {
+    cut(Tape::Scope::kOwn, Cause::here(Cause::kMemory, "it kept too many dropped tensors alive"));
+    launcher_->wait_for_all_but(dead > 2 * most_dead ? 0 : 1);
+  }
+  try {
+    return make();
+  } catch (const pjrt::OutOfMemory&) {
+    tape_.cut(Tape::Scope::kAll, Cause::here(Cause::kMemory, "an allocation was refused"));
+    wait();
+  }
+  raise_refusal();
+  return make();
 }
 
 void Runtime::cut_if_effects_pending() {
-  if (tape_.progress_with_effect() != 0) {
-    submit_tape(Cause::here(Cause::kPeers, "this rank had to wait for others"));
-  }
+  if (tape_.progress_with_effect() == 0) return;
+  const Cause cause = Cause::here(Cause::kPeers, "this rank had to wait for others");
+  check_may_cut(cause);
+  tape_.cut(Tape::Scope::kEffects, cause);
 }
 
-Runtime::Completion Runtime::mark_completion(Cause cause) {
+Runtime::Completion Runtime::mark_completion(const Cause& cause) {
   Capture::refuse("sync");
-  submit_tape(std::move(cause));
+  check_may_cut(cause);
+  tape_.cut(Tape::Scope::kSync, cause);
   const auto ended = std::make_shared<std::promise<std::chrono::steady_clock::time_point>>();
   launcher_->submit([ended] { ended->set_value(std::chrono::steady_clock::now()); });
   return ended->get_future();
@@ -226,46 +264,64 @@ void Runtime::compile_pending() {
   Capture::refuse("compile a program");
   const auto cut = std::make_shared<Cut>(tape_.preview());
   cut->cause = Cause::here(Cause::kAsked, "it was compiled ahead of its run");
-  run_on_launcher([this, cut] {
-    // Preparing would fail what depends on such an input, and that is for the real cut to do.
-    const auto has_failed = [](const Cut::Input& input) { return input.value->error != nullptr; };
-    if (std::ranges::any_of(cut->inputs, has_failed)) return;
-    prepare(*cut);
-    if (!cut->graph.nodes.empty()) program_for(*cut);
-  });
+  run_on_launcher([this, cut] { executor_.compile(*cut); });
 }
 
 void Runtime::discard_pending() {
   if (tape_.progress_with_effect() != 0) {
     throw std::runtime_error("pending work cannot be discarded while a collective is part of it");
   }
-  tape_.cut([](Cut cut) {
-    cut.fail(std::make_exception_ptr(
-        std::runtime_error("the ops that would have computed this tensor were discarded")));
-  });
+  tape_.take().whole.fail(std::make_exception_ptr(
+      std::runtime_error("the ops that would have computed this tensor were discarded")));
 }
 
 size_t Runtime::cached_program_count() {
   const auto count = std::make_shared<size_t>();
-  run_on_launcher([this, count] { *count = programs_.size(); });
+  run_on_launcher([this, count] { *count = executor_.cached_program_count(); });
   return *count;
 }
 
 void Runtime::set_disk_cache(std::optional<DiskCache> cache) {
-  run_on_launcher([this, cache = std::move(cache)] { compiler_.disk_cache = cache; });
+  run_on_launcher([this, cache = std::move(cache)] { executor_.set_disk_cache(cache); });
 }
 
 bool Runtime::is_stuck_since_interrupt() {
-  return !launcher_->finishes_abandoned_tasks(std::chrono::seconds(2));
+  return !launcher_->finishes_abandoned_tasks(std::chrono::milliseconds(500));
 }
 
-void Runtime::raise_unreported() {
-  std::unique_lock lock(errors_mutex_);
-  const bool failed = failure_ != nullptr;
-  lock.unlock();
-  if (const std::exception_ptr error = failed ? take_failure() : nullptr)
-    std::rethrow_exception(error);
-  raise_bad_data();
+bool Runtime::is_short_of_memory() {
+  // An optimizer makes about this many arrays for each that is on the device.
+  constexpr int64_t kArraysPerUpdate = 8;
+  const pjrt::Memory& memory = client_.memory();
+  return memory.may_refuse(tape_.result_bytes() + kArraysPerUpdate * memory.used());
+}
+
+void Runtime::raise_unreported(ErrorLog::Whose whose) {
+  raise_refusal(whose);
+  if (errors_.has_failure()) {
+    if (const std::exception_ptr error = errors_.take_failure(launcher_->submitted()))
+      std::rethrow_exception(error);
+  }
+  errors_.raise_fault(whose);
+}
+
+void Runtime::raise_refusal(ErrorLog::Whose whose) {
+  const UserThreadPtr thread = errors_.refused_thread(whose);
+  if (!thread) return;
+  tape_.cut_recording_of(*thread, {Cause::kMemory, "memory had run out"});
+  wait();
+  std::optional<Refusal> refusal = errors_.take_refusal(*thread);
+  if (!refusal) return;
+  std::vector<int64_t> transactions;
+  for (const Recording& recording : std::views::reverse(refusal->cancelled)) {
+    tape_.undo(recording);
+    for (const Recording::Transaction& each : recording.transactions)
+      transactions.push_back(each.id);
+  }
+  refusal->cancelled.clear();
+  thread->transaction = 0;
+  immortal<Host>().roll_back(transactions);
+  std::rethrow_exception(refusal->error);
 }
 
 void Runtime::issue_warnings() {
@@ -285,97 +341,19 @@ void Runtime::run_on_launcher(std::function<void()> task) {
   outcome.get();
 }
 
-void Runtime::submit_tape(Cause cause) {
+void Runtime::check_may_cut(const Cause& cause) {
   if (must_stay_whole() && !tape_.is_empty()) {
     throw std::runtime_error("full_graph=True allows only one program, but it would end because " +
                              cause.text);
   }
-  submit_tape_regardless(std::move(cause));
 }
 
-void Runtime::submit_tape_regardless(Cause cause) {
-  tape_.cut([&](Cut taken) {
-    taken.cause = std::move(cause);
-    add_to_regions(taken.graph);
-    launcher_->submit([this, cut = std::make_shared<Cut>(std::move(taken))] { run(*cut); });
+void Runtime::submit(Recording recording) {
+  add_to_regions(*recording.thread, recording.whole.graph);
+  launcher_->submit([this, taken = std::make_shared<Recording>(std::move(recording))] {
+    idle_ticks_ = 0;
+    executor_.run(std::move(*taken), *launcher_);
   });
-}
-
-void Runtime::run(Cut& cut) {
-  idle_ticks_ = 0;
-  try {
-    Program* program = program_that_fits(cut);
-    Program::Outcome outcome =
-        program != nullptr ? program->run(compiler_, cut) : Program::Outcome{};
-    note_bad_data(outcome.bad_data);
-    for (size_t i = 0; i < cut.outputs.size(); ++i) {
-      cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
-    }
-  } catch (const std::exception&) {
-    note_failure(std::current_exception());
-    cut.fail(std::current_exception());
-  }
-  cut.settle_undone();
-}
-
-void Runtime::prepare(Cut& cut) {
-  for (Cut::Input& input : cut.inputs) input.donatable = input.donatable && donates_;
-  observer_->on_cut(cut);
-  cut.prepare();
-}
-
-Program& Runtime::program_for(const Cut& cut) {
-  Program* program = nullptr;
-  try {
-    program = &programs_.program_for(cut);
-  } catch (const std::exception&) {
-    observer_->on_program(cut, nullptr, compiler_);
-    throw;
-  }
-  observer_->on_program(cut, program, compiler_);
-  return *program;
-}
-
-// Null if nothing is left to run.
-Program* Runtime::program_that_fits(Cut& cut) {
-  prepare(cut);
-  while (!cut.graph.nodes.empty()) {
-    try {
-      Program& program = program_for(cut);
-      client_.memory().require(program.bytes_needed());
-      return &program;
-    } catch (const pjrt::OutOfMemory&) {
-      note_bad_data(std::current_exception());
-      cut.drop_largest(std::current_exception());
-    }
-  }
-  return nullptr;
-}
-
-void Runtime::note_bad_data(const std::exception_ptr& error) {
-  std::scoped_lock lock(errors_mutex_);
-  if (!bad_data_) bad_data_ = error;
-}
-
-void Runtime::note_failure(const std::exception_ptr& error) {
-  std::scoped_lock lock(errors_mutex_);
-  if (!failure_ && launcher_->current_ticket() > accounted_ticket_) failure_ = error;
-}
-
-std::exception_ptr Runtime::take_failure() {
-  std::scoped_lock lock(errors_mutex_);
-  accounted_ticket_ = launcher_->submitted();
-  return std::exchange(failure_, nullptr);
-}
-
-void Runtime::forget_if_pending(const std::exception_ptr& raised) {
-  std::scoped_lock lock(errors_mutex_);
-  if (bad_data_ == raised) bad_data_ = nullptr;
-}
-
-void Runtime::raise_bad_data() {
-  std::scoped_lock lock(errors_mutex_);
-  if (bad_data_) std::rethrow_exception(std::exchange(bad_data_, nullptr));
 }
 
 void Runtime::watch_effects() {
@@ -385,7 +363,7 @@ void Runtime::watch_effects() {
     watched_since_ = now;
   } else if (progress != 0 && now - watched_since_ >= kEffectPatience) {
     ++counter("WatchdogCut");
-    submit_tape_regardless({Cause::kPeers, "a collective had kept other ranks waiting"});
+    tape_.cut(Tape::Scope::kEffects, {Cause::kPeers, "a collective had kept other ranks waiting"});
   }
 }
 

@@ -7,8 +7,7 @@
 #include <future>
 #include <span>
 
-#include "graph/launcher.h"
-#include "graph/setup.h"
+#include "graph/executor.h"
 #include "graph/tape.h"
 
 namespace torch_pjrt::graph {
@@ -23,6 +22,8 @@ struct Host {
   std::function<void()> check_interrupt;
   // Throws if the user has made warnings errors.
   std::function<void(const std::string&)> warn;
+  // Work has been cancelled for want of memory, with these transactions: undoes its host's side.
+  std::function<void(const std::vector<int64_t>&)> roll_back;
 };
 
 // While it lives, this thread's reads are made so that `op` can run on the CPU.
@@ -53,7 +54,7 @@ class Runtime {
   ~Runtime() = delete;
 
   const pjrt::Client& client() const { return client_; }
-  const CompileOptions& compile_options() const { return compiler_.options; }
+  const CompileOptions& compile_options() const { return compile_options_; }
   bool lacks(DType dtype) const;
   // The tape of this thread's capture, if it has one.
   Tape& tape();
@@ -69,14 +70,15 @@ class Runtime {
   // The address of the buffer that holds the storage, once it is computed.
   uintptr_t address_of(Storage& storage);
 
-  // Launches all that is recorded. Blocks only while too many cuts are in flight.
-  void cut(Cause cause);
-  // The same, because the tape has asked for it.
+  // Launches what this thread has recorded, and what others have left behind. Blocks while too many
+  // cuts are in flight, and, where memory is short, until it is known whether this one fits.
+  void cut(const Cause& cause);
+  // The same for this thread's recording alone, because the tape has asked for it.
   void cut();
   void cut_if_effects_pending();
   // Launches all that is recorded, without blocking. The future gives the time at which it ended.
   using Completion = std::shared_future<std::chrono::steady_clock::time_point>;
-  Completion mark_completion(Cause cause);
+  Completion mark_completion(const Cause& cause);
   // Waits for all that was launched.
   void wait();
   // Compiles the program that a cut would launch now.
@@ -87,8 +89,12 @@ class Runtime {
   void set_disk_cache(std::optional<DiskCache> cache);
   // Whether work that the user has interrupted a wait for is still not done after a short while.
   bool is_stuck_since_interrupt();
-  // Throws, once, the first failure that no caller has seen.
-  void raise_unreported();
+  // For an interrupt that came between waits.
+  void note_interrupt() { launcher_->abandon_tasks(); }
+  // Whether this thread's recording may be refused, if it updates all that is on the device too.
+  bool is_short_of_memory();
+  // Throws, once, the first error that no caller has seen.
+  void raise_unreported(ErrorLog::Whose whose = ErrorLog::Whose::kOwn);
   void issue_warnings();
   // Runs `task` on the launcher, after every effect recorded so far, and waits for it. The task
   // must own what it uses, as it outlives an interrupted wait.
@@ -100,38 +106,26 @@ class Runtime {
 
   static const std::vector<Runtime*>& all();
   void run_on_launcher(std::function<void()> task);
-  // Throws if the user has forbidden it.
-  void submit_tape(Cause cause);
-  void submit_tape_regardless(Cause cause);
-  void prepare(Cut& cut);
-  Program& program_for(const Cut& cut);
-  void run(Cut& cut);
-  Program* program_that_fits(Cut& cut);
-  void note_bad_data(const std::exception_ptr& error);
-  void forget_if_pending(const std::exception_ptr& raised);
-  void note_failure(const std::exception_ptr& error);
-  std::exception_ptr take_failure();
-  void raise_bad_data();
+  void submit(Recording recording);
+  // Throws if the user has forbidden this thread's program to end.
+  void check_may_cut(const Cause& cause);
+  void cut(Tape::Scope scope, const Cause& cause);
+  // Makes a new buffer of `bytes`. Work that is waiting is launched first if it keeps much memory
+  // from being freed, and also if the buffer is refused.
+  pjrt::Buffer allocate(int64_t bytes, const std::function<pjrt::Buffer()>& make);
+  // If work has been cancelled for want of memory, undoes its writes, and throws.
+  void raise_refusal(ErrorLog::Whose whose = ErrorLog::Whose::kOwn);
   void watch_effects();
 
   int device_;
   const pjrt::Client& client_;
-  Tape tape_;
-  Compiler compiler_;
-  ProgramCache programs_;
-  bool donates_;
+  CompileOptions compile_options_;
   std::vector<DType> missing_dtypes_;
-  std::shared_ptr<Observer> observer_;
-
-  std::mutex errors_mutex_;
-  // A failed check or a want of memory may spoil no value that is read, so any read raises it.
-  std::exception_ptr bad_data_;
-  // A failed program is raised by reading what it should have computed, and by waiting.
-  std::exception_ptr failure_;
-  // A failure that has been raised also accounts for the cuts that were in flight behind it.
-  uint64_t accounted_ticket_ = 0;
+  Tape tape_;
+  ErrorLog errors_;
 
   // Only the launcher uses these.
+  Executor executor_;
   int64_t idle_ticks_ = 0;
   uint64_t watched_progress_ = 0;
   std::chrono::steady_clock::time_point watched_since_;

@@ -37,7 +37,8 @@ class ScopedEnvironment {
 
 const pjrt::Plugin& load(const Setup& setup) {
   try {
-    return *new pjrt::Plugin(setup.library_path, setup.client_options, setup.store);
+    return *new pjrt::Plugin(setup.library_path, setup.client_options, setup.store,
+                             setup.pools_memory);
   } catch (const pjrt::Error& error) {
     throw pjrt::Error(cat(error.what(), setup.advice.empty() ? "" : "\n", setup.advice));
   }
@@ -85,7 +86,10 @@ Started start_plugin(const Setup& setup) {
   Started started{.compile_options = setup.compile_options};
   for (PJRT_Device* device : own_devices(plugin, setup)) {
     const auto* client = new pjrt::Client(plugin, device);
-    client->memory().set_limit(memory_limit_of(*client, setup), client->is_host());
+    // A limit that the user has set is for each device, whatever the others use.
+    const int64_t shared = setup.memory_limit ? INT64_MAX : setup.host_memory;
+    client->memory().set_limit(memory_limit_of(*client, setup),
+                               client->is_host() ? std::optional(shared) : std::nullopt);
     started.devices.push_back(client);
   }
   const pjrt::Client& first = *started.devices[0];

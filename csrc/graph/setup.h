@@ -27,6 +27,8 @@ struct Setup {
   // For each device. Without one, it is the host's memory or what the plugin says.
   std::optional<int64_t> memory_limit;
   int64_t host_memory = 0;
+  // Whether the plugin's large allocations are redirected. See pjrt/host_memory.h.
+  bool pools_memory = false;
   size_t cached_programs = 0;
   std::optional<DiskCache> disk_cache;
   bool donates = true;

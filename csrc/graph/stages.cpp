@@ -245,7 +245,7 @@ ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileO
     results[i] = reshape(results[i], cut.outputs[i].value->type->dims);
   }
   if (emission.error_word) results.push_back(emission.error_word);
-  return {builder.finish(results), std::move(emission.errors)};
+  return {builder.finish(results), std::move(emission.errors), builder.kernel_bytes};
 }
 
 Stages divide_into_stages(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options) {

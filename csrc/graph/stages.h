@@ -13,6 +13,8 @@ struct ProgramText {
   std::string stablehlo;
   // What its error word stands for.
   std::vector<std::exception_ptr> errors;
+  // The most memory that one of its tuned kernels takes for itself.
+  int64_t kernel_bytes = 0;
 };
 // The whole cut as one function.
 ProgramText write_program(const Cut& cut, const ScalarPlan& plan, const CompileOptions& options);

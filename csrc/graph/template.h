@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -22,6 +23,9 @@ struct Scalar {
   // Scalars of one nonzero family share a run-time input for as long as they have been equal.
   uint32_t family = 0;
 };
+
+// In a captured graph, the family of the scalars whose bits are the number of a random draw.
+constexpr uint32_t kRandomDraw = std::numeric_limits<uint32_t>::max();
 
 struct IndexError : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -89,6 +93,8 @@ struct Template {
   bool is_fence = false;
   // How many ops it stands for.
   int64_t length = 1;
+  // The bytes of all the arrays inside a captured graph.
+  int64_t inner_bytes = 0;
   int64_t id = next_id();
 
  private:

@@ -31,6 +31,8 @@ struct Sharing {
   bool is_copy;
 };
 
+struct Fault;
+
 struct Value {
   explicit Value(std::shared_ptr<const Type> type) : type(std::move(type)) {}
 
@@ -42,19 +44,27 @@ struct Value {
 
   std::atomic<int> holders = 0;
 
-  // Guarded by the tape's lock. `ref` and `predecessor` count on tape number `tape` only.
+  // How many open recordings have it as an input. The first of them may use `recording` and `ref`.
+  std::atomic<int> readers = 0;
+  // The number of the recording in which `ref` and `predecessor` count.
+  std::atomic<uint64_t> recording = 0;
+
+  // Guarded by the lock of that recording's tape. The type changes only while the value is pending.
   std::shared_ptr<const Type> type;
-  uint64_t tape = 0;
   Ref ref = kNoRef;
   // The input that this value has replaced in its storage: the best buffer to write it into.
   Ref predecessor = kNoRef;
   // Each expires when its storage lets go of the value.
   std::vector<std::weak_ptr<const Sharing>> sharings;
 
-  // The buffer and the error may be read once `settled` is true.
+  // The members below may be read once this is true.
   std::atomic<bool> settled = false;
   pjrt::Buffer buffer;
   std::exception_ptr error;
+  // Whether the error says that its op was cancelled for want of memory.
+  bool is_lost = false;
+  // Set if it may have been computed from bad data.
+  std::shared_ptr<Fault> fault;
 };
 
 using ValuePtr = std::shared_ptr<Value>;

@@ -49,6 +49,29 @@ Ops for_loop(Op count, const Ops& state, const std::function<Ops(Op, const Ops&)
   return counted;
 }
 
+Op map_in_blocks(const Ops& arrays, int64_t axis, int64_t rows, const Type& result,
+                 const std::function<Op(const Ops&)>& function) {
+  const int64_t all = arrays[0].dim(axis);
+  if (rows >= all) return function(arrays);
+  Builder& builder = arrays[0].builder();
+  const auto step = [&](Op block, const Ops& state) {
+    // Slices and updates are clamped alike, so the last block overlaps the one before.
+    const auto starts_in = [&](Op x) {
+      Ops starts(x.rank(), builder.integer(0));
+      starts[axis] = block * builder.integer(rows);
+      return starts;
+    };
+    Ops slices;
+    for (Op x : arrays) {
+      Dims sizes = x.dims();
+      sizes[axis] = rows;
+      slices.push_back(dynamic_slice(x, starts_in(x), sizes));
+    }
+    return Ops{dynamic_update_slice(state[0], function(slices), starts_in(state[0]))};
+  };
+  return for_loop(builder.integer((all + rows - 1) / rows), {full(builder, result, 0)}, step)[0];
+}
+
 Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {
   std::vector<Type> pairs;
   for (Op x : arrays) pairs.insert(pairs.end(), 2, {x.dtype(), {}});

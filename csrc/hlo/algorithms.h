@@ -11,6 +11,11 @@ Ops while_loop(const Ops& state, const std::function<Op(const Ops&)>& goes_on,
 // Steps once for each int64 from zero up to `count`.
 Ops for_loop(Op count, const Ops& state, const std::function<Ops(Op, const Ops&)>& step);
 
+// What `function` gives for all rows along `axis`, by a loop over at most `rows` of them at a time.
+// It gets a slice of each array, and its result has those rows along the same axis.
+Op map_in_blocks(const Ops& arrays, int64_t axis, int64_t rows, const Type& result,
+                 const std::function<Op(const Ops&)>& function);
+
 // Stable. Sorts every array by the first.
 Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes);
 // Along the last axis, in the total order of floats: the values, and their int32 positions.

@@ -348,6 +348,8 @@ Op convolution(Op x, Op kernel, Convolution how) {
 }
 
 Ops custom_call(const Ops& operands, const CustomCall& call) {
+  int64_t& kernel_bytes = operands[0].builder().kernel_bytes;
+  kernel_bytes = std::max(kernel_bytes, call.workspace_bytes);
   const std::string aliases =
       join(call.operand_to_result_aliases, ", ", [&](std::pair<int, int> alias) {
         return cat("#stablehlo.output_operand_alias<output_tuple_indices = [",

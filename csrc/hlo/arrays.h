@@ -93,6 +93,8 @@ struct CustomCall {
   std::vector<Type> results;
   std::vector<std::pair<int, int>> operand_to_result_aliases;
   bool has_side_effect = false;
+  // What the target allocates for itself, at most, apart from a fixed amount for each thread.
+  int64_t workspace_bytes = 0;
 };
 
 Ops custom_call(const Ops& operands, const CustomCall& call);

@@ -85,6 +85,8 @@ class Builder {
   bool portable = false;
   // Whether XLA's CPU backend will compile it.
   bool for_cpu = false;
+  // The largest CustomCall::workspace_bytes so far.
+  int64_t kernel_bytes = 0;
 
  private:
   friend class Op;

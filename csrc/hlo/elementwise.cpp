@@ -63,7 +63,13 @@ Op elementwise(std::string_view name, Ops operands) {
 
 }  // namespace
 
-Op unary(std::string_view name, Op x) { return elementwise(name, {x}); }
+Op unary(std::string_view name, Op x) {
+  const Op y = elementwise(name, {x});
+  if (name != "chlo.erf" || x.dtype() != DType::kF32) return y;
+  // XLA's erf stops one unit short of 1, which gives gelu(-1e10) a value of -300.
+  constexpr double kRoundsToOne = 3.8325;
+  return select(x > kRoundsToOne, 1, select(x < -kRoundsToOne, -1, y));
+}
 
 Op binary(std::string_view name, Term a, Term b) {
   const auto [left, right] = align(name, a, b);

@@ -1,7 +1,7 @@
 // Float32 attention on arrays of [batch, position, head, feature], a block of scores at a time.
 // A block has a row for each key and a column for each query, so softmax only combines whole rows.
 // The configuration is the scale's bits, whether it is causal, and whether the last operand is a
-// mask of [batch or 1, head or 1, query, key].
+// mask of [batch or 1, head or 1, query or 1, key].
 #include <array>
 #include <vector>
 
@@ -108,7 +108,8 @@ class Scores {
     if (has_mask) {
       const int64_t matrix =
           some_.batch % mask_.dims[0] * mask_.dims[1] + some_.head % mask_.dims[1];
-      const Strided mask{floats(mask_) + matrix * query.length * key.length, 1, key.length};
+      const Strided mask{floats(mask_) + matrix * mask_.dims[2] * key.length, 1,
+                         mask_.dims[2] == 1 ? 0 : key.length};
       copy_block(mask.from(seen.start, some_.positions.start), seen.size, count, masks_, kPanel);
     }
     const auto lanes = static_cast<int>(some_.lanes());

@@ -97,17 +97,17 @@ class Convolution {
     const size_t rank = input.sizes.size();
     // Each axis in turn multiplies the taps and the pixels.
     pixel_offsets_ = tap_offsets_ = {0};
-    inside_ = {-1};
     for (size_t axis = 0; axis < rank; ++axis) {
       add_axis(input.sizes[axis], weight.sizes[axis], output.sizes[axis], call.config()[1 + axis],
                call.config()[1 + rank + axis], call.config()[1 + 2 * rank + axis]);
     }
-    std::vector<int32_t> filled(weight.plane * pixels);
-    for (int64_t tap = 0; tap < weight.plane; ++tap) {
-      std::copy_n(&inside_[tap * output.plane], output.plane, &filled[tap * pixels]);
-    }
-    inside_ = std::move(filled);
     while (std::ssize(pixel_offsets_) < pixels) pixel_offsets_.push_back(pixel_offsets_.back() + 1);
+    // The pixels that fill up the last group are in the padding for every tap.
+    for (Axis& axis : axes_) axis.pixel_places.resize(pixels, INT32_MIN / 2);
+    if (weight.plane * pixels > ops::kLargestPaddingTable) return;
+    inside_.resize(weight.plane * pixels);
+    for (int64_t tap = 0; tap < weight.plane; ++tap)
+      find_inside(tap, 0, pixels, &inside_[tap * pixels]);
   }
 
   TORCH_PJRT_VECTORIZED void read_patches(Range some_rows, Range some_columns, float* to,
@@ -146,28 +146,48 @@ class Convolution {
   int64_t columns;
 
  private:
+  // Along one axis, a tap of a pixel reads the input at the sum of their places.
+  struct Axis {
+    uint32_t size;
+    std::vector<int32_t> pixel_places;
+    std::vector<int32_t> tap_places;
+  };
+
   void add_axis(int64_t size, int64_t taps, int64_t outputs, int64_t stride, int64_t padding,
                 int64_t dilation) {
-    const auto earlier = std::ssize(pixel_offsets_);
-    std::vector<int32_t> inside(inside_.size() * taps * outputs);
-    int32_t* next = inside.data();
-    for (int64_t tap = 0; tap < std::ssize(tap_offsets_) * taps; ++tap) {
-      for (int64_t pixel = 0; pixel < earlier; ++pixel) {
-        const int32_t so_far = inside_[tap / taps * earlier + pixel];
-        for (int64_t i = 0, place = tap % taps * dilation - padding; i < outputs;
-             ++i, place += stride) {
-          *next++ = place >= 0 && place < size ? so_far : 0;
-        }
-      }
-    }
-    inside_ = std::move(inside);
+    const auto places = [](int64_t all, int64_t outer, int64_t count, int64_t step, int64_t first) {
+      std::vector<int32_t> made;
+      made.reserve(all + kGroup);
+      for (int64_t i = 0; i < outer * count; ++i)
+        made.insert(made.end(), all / outer / count,
+                    static_cast<int32_t>(first + i % count * step));
+      return made;
+    };
+    axes_.push_back({static_cast<uint32_t>(size),
+                     places(output.plane, std::ssize(pixel_offsets_), outputs, stride, 0),
+                     places(weight.plane, std::ssize(tap_offsets_), taps, dilation, -padding)});
     const auto extend = [size](Dims& offsets, int64_t count, int64_t step, int64_t first) {
-      for (int64_t outer : std::exchange(offsets, {})) {
+      const Dims earlier = std::exchange(offsets, {});
+      offsets.reserve(earlier.size() * count + kGroup);
+      for (int64_t outer : earlier) {
         for (int64_t i = 0; i < count; ++i) offsets.push_back(outer * size + first + i * step);
       }
     };
     extend(pixel_offsets_, outputs, stride, 0);
     extend(tap_offsets_, taps, dilation, -padding);
+  }
+
+  // For some pixels: all ones, or zero where the tap is in the padding.
+  [[gnu::always_inline]] void find_inside(int64_t tap, int64_t first_pixel, int64_t count,
+                                          int32_t* __restrict inside) const {
+    std::fill_n(inside, count, -1);
+    for (const Axis& axis : axes_) {
+      const int32_t* const places = &axis.pixel_places[first_pixel];
+      const int32_t shift = axis.tap_places[tap];
+      const uint32_t size = axis.size;
+      for (int64_t i = 0; i < count; ++i)
+        inside[i] &= static_cast<uint32_t>(places[i] + shift) < size ? -1 : 0;
+    }
   }
 
   // Pixels move as vectors if their inputs are evenly spaced, and within `limits_of` their image.
@@ -177,6 +197,7 @@ class Convolution {
     struct Group {
       int64_t first;  // Where its first pixel's input is, but for the channel and the tap.
       int64_t pixel;
+      int64_t mask;         // Where its masks start among those of one tap.
       int64_t second_half;  // How much further its input is, with a stride of two; else zero.
       // It moves as vectors for this many shifts by those, from the least on.
       int64_t least_shift;
@@ -200,7 +221,12 @@ class Convolution {
       const int64_t shifts = are_adjacent || alternate
                                  ? std::max<int64_t>(limits.size - second_half - kGroup + 1, 0)
                                  : 0;
-      groups[g] = {first, pixel, second_half, limits.start - first, static_cast<uint64_t>(shifts)};
+      groups[g] = {first,
+                   pixel,
+                   inside_.empty() ? g * kGroup : pixel,
+                   second_half,
+                   limits.start - first,
+                   static_cast<uint64_t>(shifts)};
       pixel += kGroup;
       if (pixel == pixels) {
         pixel = 0;
@@ -216,18 +242,21 @@ class Convolution {
       highest = std::min(highest, group.least_shift + shifts - 1);
     }
     float* const data = input.data;
+    std::array<int32_t, kBlockDepth> own_masks;
     for (int64_t i = 0, channel = some_rows.start / weight.plane,
                  tap = some_rows.start % weight.plane;
          i < some_rows.size; ++i) {
       const int64_t shift = channel * input.plane + tap_offsets_[tap];
-      const int32_t* const masks = &inside_[tap * pixels];
+      const int32_t* const masks = inside_.empty() ? own_masks.data() : &inside_[tap * pixels];
+      for (int64_t g = 0; inside_.empty() && g < count; ++g)
+        find_inside(tap, groups[g].pixel, kGroup, &own_masks[g * kGroup]);
       const int64_t unchecked = shift >= lowest && shift <= highest ? count : 0;
 #pragma GCC unroll 4
       for (int64_t g = 0; g < unchecked; ++g)
-        mover.adjacent(i, g * kGroup, data + (groups[g].first + shift), masks + groups[g].pixel);
+        mover.adjacent(i, g * kGroup, data + (groups[g].first + shift), masks + groups[g].mask);
       for (int64_t g = unchecked; g < count; ++g) {
         const Group& group = groups[g];
-        const int32_t* const inside = masks + group.pixel;
+        const int32_t* const inside = masks + group.mask;
         if (static_cast<uint64_t>(shift - group.least_shift) < group.shifts) [[likely]] {
           float* const place = data + (group.first + shift);
           group.second_half == 0
@@ -252,7 +281,8 @@ class Convolution {
   // A tap of a pixel reads the input's plane at the sum of their offsets, unless that is padding.
   Dims pixel_offsets_;
   Dims tap_offsets_;
-  // For each tap and pixel: all ones, or zero for padding.
+  std::vector<Axis> axes_;
+  // What find_inside gives for each tap and pixel. Empty if that would be too large.
   std::vector<int32_t> inside_;
 };
 

@@ -34,9 +34,10 @@ Results by_kernel(Call& call, const char* kernel, std::initializer_list<Name> ar
   Ops operands;
   for (Name name : arguments) operands.push_back(turned(call.widened(name)));
   if (call.has("attn_mask")) {
-    const Op mask = call.tensor("attn_mask", DType::kF32);
-    const Dims dims =
-        hlo::broadcast_dims(mask.dims(), {1, 1, operands[0].dim(1), operands[1].dim(1)});
+    Op mask = call.tensor("attn_mask", DType::kF32);
+    for (int64_t axis : call.operand("attn_mask").repeated_axes)
+      mask = slice_axis(mask, axis, 0, 1);
+    const Dims dims = hlo::broadcast_dims(mask.dims(), {1, 1, 1, operands[1].dim(1)});
     operands.push_back(broadcast_to(mask, dims));
   }
   hlo::CustomCall how{

@@ -28,6 +28,8 @@ struct Operand {
   bool contiguous = true;
   // Whether its last two axes lie in memory the other way round.
   bool column_major = false;
+  // The axes along which it is expanded.
+  Dims repeated_axes;
 };
 using Operands = std::vector<std::optional<Operand>>;
 

@@ -24,7 +24,8 @@ class Convolution {
                math_type_of(call.type_of("input").dtype) == DType::kF32 &&
                (groups_ == 1 || (!call.flag("transposed") &&
                                  call.type_of("input").dims[0] >= kSmallestTunedBatch))),
-        kernels_(groups_ == 1 ? kConvolutionKernels : kGroupedConvolutionKernels) {}
+        kernels_(groups_ == 1 ? kConvolutionKernels : kGroupedConvolutionKernels),
+        workspace_bytes_(workspace_bytes_of(call)) {}
 
   Op forward(Op x, Op weight, const Dims& output) const {
     if (tuned_) return kernel(kernels_.forward, x, weight, output);
@@ -68,7 +69,21 @@ class Convolution {
  private:
   Op kernel(const char* name, Op a, Op b, const Dims& result) const {
     const Dims config = joined(joined({groups_}, stride_), joined(padding_, dilation_));
-    return hlo::custom_call({a, b}, {name, config, {{DType::kF32, result}}})[0];
+    hlo::CustomCall how{name, config, {{DType::kF32, result}}};
+    how.workspace_bytes = workspace_bytes_;
+    return hlo::custom_call({a, b}, how)[0];
+  }
+
+  // The kernel's tables of offsets and of padding. ATen's, for groups, copies its operands.
+  static int64_t workspace_bytes_of(const Call& call) {
+    const Type& weight = call.type_of("weight");
+    const Type& input = call.type_of("input");
+    const Type& output = call.has("grad_output") ? call.type_of("grad_output") : call.result();
+    if (call.integer("groups") != 1) return 4 * (input.numel() + output.numel() + weight.numel());
+    const Dims spatial = range(2, weight.rank());
+    const int64_t pixels = product(pick((call.flag("transposed") ? input : output).dims, spatial));
+    const int64_t table = pixels * product(pick(weight.dims, spatial));
+    return pixels * (8 + 4 * std::ssize(spatial)) + (table <= kLargestPaddingTable ? 4 * table : 0);
   }
 
   int64_t spatial_;
@@ -78,6 +93,7 @@ class Convolution {
   int64_t groups_;
   bool tuned_;
   ConvolutionKernels kernels_;
+  int64_t workspace_bytes_;
 };
 
 Op convolve(Call& call) {
@@ -115,8 +131,9 @@ bool has_elements(const Signature& call) {
 }  // namespace
 
 void add_convolution(Table& table) {
-  table.add("convolution _convolution", convolve, {.accepts = has_elements});
-  table.add("convolution_backward", convolve_backward, {.accepts = has_elements});
+  table.add("convolution _convolution", convolve, {.derives_sizes = true, .accepts = has_elements});
+  table.add("convolution_backward", convolve_backward,
+            {.derives_sizes = true, .accepts = has_elements});
 }
 
 }  // namespace torch_pjrt::ops

@@ -56,7 +56,7 @@ Op complex_to_real(Call& call) {
 }  // namespace
 
 void add_fourier(Table& table) {
-  const Traits complex{.complex = true};
+  const Traits complex{.complex = true, .derives_sizes = true};
   table.add("_fft_c2c", complex_to_complex, complex);
   table.add("_fft_r2c", real_to_complex, complex);
   table.add("_fft_c2r", complex_to_real, complex);

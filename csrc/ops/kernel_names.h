@@ -1,6 +1,8 @@
 // The names under which lowerings call the kernels of csrc/kernels.
 #pragma once
 
+#include <cstdint>
+
 namespace torch_pjrt::ops {
 
 struct ConvolutionKernels {
@@ -31,5 +33,8 @@ constexpr const char* kSoftmaxBackwardKernel = "torch_pjrt.softmax_backward";
 constexpr const char* kAdamKernel = "torch_pjrt.adam";
 constexpr const char* kSumKernel = "torch_pjrt.sum";
 constexpr const char* kMaximumKernel = "torch_pjrt.maximum";
+
+// The most taps times pixels for which a convolution's kernel keeps a table of the padding.
+constexpr int64_t kLargestPaddingTable = int64_t{1} << 20;
 
 }  // namespace torch_pjrt::ops

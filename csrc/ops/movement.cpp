@@ -47,11 +47,11 @@ void add_movement(Table& table) {
   table.add(
       "zero_", [](Call& call) { return call.builder().real(0, call.result().dtype); }, complex);
   table.add("copy_", [](Call& call) { return call.tensor("src"); }, complex);
-  table.add("cat", join_tensors, {.complex = true, .concatenates = true});
+  table.add("cat", join_tensors, {.complex = true, .derives_sizes = true, .concatenates = true});
   table.add("flip", flip, complex);
   table.add("tril", [](Call& call) { return triangle(call, true); }, complex);
   table.add("triu", [](Call& call) { return triangle(call, false); }, complex);
-  table.add("constant_pad_nd", constant_pad, complex);
+  table.add("constant_pad_nd", constant_pad, {.complex = true, .derives_sizes = true});
 }
 
 }  // namespace torch_pjrt::ops

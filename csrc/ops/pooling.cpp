@@ -224,17 +224,20 @@ Op avg_pool_backward(Call& call) {
 }  // namespace
 
 void add_pooling(Table& table) {
-  table.add("max_pool2d_with_indices max_pool3d_with_indices", max_pool);
-  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", max_pool_backward);
+  const Traits windowed{.derives_sizes = true};
+  table.add("max_pool2d_with_indices max_pool3d_with_indices", max_pool, windowed);
+  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", max_pool_backward,
+            windowed);
   table.add(
       "adaptive_max_pool2d_backward adaptive_max_pool3d_backward "
       "fractional_max_pool2d_backward fractional_max_pool3d_backward",
-      sum_unpooled);
-  table.add("max_unpool2d max_unpool3d", [](Call& call) {
-    return unpooled(call, call.tensor(0), call.tensor("indices"), false);
-  });
-  table.add("avg_pool2d avg_pool3d", avg_pool);
-  table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward);
+      sum_unpooled, windowed);
+  table.add(
+      "max_unpool2d max_unpool3d",
+      [](Call& call) { return unpooled(call, call.tensor(0), call.tensor("indices"), false); },
+      windowed);
+  table.add("avg_pool2d avg_pool3d", avg_pool, windowed);
+  table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward, windowed);
 }
 
 }  // namespace torch_pjrt::ops

@@ -206,7 +206,9 @@ void add_with_gradient(Table& table, const std::string& name, MixOf mix_of) {
   const bool mixes = mix_of != nearest && mix_of != padding;
   table.add(cat(name, ' ', name, "_backward"),
             [mix_of](Call& call) { return resample(call, mix_of); },
-            {.complex = !mixes, .accepts = [mixes](const Signature& call) {
+            {.complex = !mixes,
+             .derives_sizes = mix_of == padding,
+             .accepts = [mixes](const Signature& call) {
                return !mixes || is_float(call.type_of(0).dtype);
              }});
 }

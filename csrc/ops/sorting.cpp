@@ -159,7 +159,7 @@ void add_sorting(Table& table) {
             [](Call& call) { return search(call, "sorted_sequence"); });
   table.add("bucketize.Tensor bucketize.Scalar",
             [](Call& call) { return search(call, "boundaries"); });
-  table.add("nonzero_static", nonzero_static, {.complex = true});
+  table.add("nonzero_static", nonzero_static, {.complex = true, .derives_sizes = true});
   table.add("torch_pjrt::repeat_interleave", repeat_interleave);
   table.add("histc", histogram, {.fixed = {"min", "max"}});
 }

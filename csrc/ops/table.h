@@ -30,6 +30,8 @@ struct Traits {
   std::vector<std::string> riding;
   // The CPU's kernel is tried on zeros, or on ones for an op that would refuse zeros.
   bool probes_ones = false;
+  // A result's size may be worked out from the arguments, rather than be one of their sizes.
+  bool derives_sizes = false;
   // The op runs once for each position of its lists, and the lowering sees single tensors.
   bool per_tensor = false;
   // The result is the operands joined, so a read of it may go to one of them instead.

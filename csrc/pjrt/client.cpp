@@ -108,7 +108,7 @@ void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
                                   .error = error};
   api->PJRT_Error_Destroy(&destroy);
   if (kind.code == PJRT_Error_Code_RESOURCE_EXHAUSTED) {
-    throw OutOfMemory(cat("xla out of memory: ", text));
+    throw OutOfMemory(text);
   }
   throw Error(cat(text, " (from ", call, ")"));
 }

@@ -2,11 +2,15 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <malloc.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <string_view>
 #include <vector>
@@ -78,12 +82,38 @@ bool redirect(const link_map& library, std::string_view function, void* replacem
 
 // NOLINTEND(performance-no-int-to-ptr)
 
+rlim_t address_space_limit() {
+  rlimit space{};
+  rlimit data{};
+  getrlimit(RLIMIT_AS, &space);
+  getrlimit(RLIMIT_DATA, &data);
+  return std::min(space.rlim_cur, data.rlim_cur);
+}
+
+bool can_map(int64_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return start != MAP_FAILED && munmap(start, bytes) == 0;
+}
+
+bool is_available(int64_t bytes) {
+  std::ifstream figures("/proc/meminfo");
+  for (std::string word; figures >> word;) {
+    int64_t kibibytes = 0;
+    if (word == "MemAvailable:" && figures >> kibibytes) return bytes <= kibibytes * 1024;
+  }
+  return true;
+}
+
 }  // namespace
 
 void pool_large_allocations(void* library) {
   link_map* loaded = nullptr;
-  if (dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
-  pool = &immortal<BlockPool>();
+  if (pool != nullptr || dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
+  const size_t bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+  // The pool's addresses would count against a limit, and leave too few for the rest.
+  if (address_space_limit() / 4 < bytes) return;
+  pool = new BlockPool(bytes);
   if (redirect(*loaded, "free", reinterpret_cast<void*>(&pooled_free))) {
     redirect(*loaded, "posix_memalign", reinterpret_cast<void*>(&pooled_memalign));
   }
@@ -91,6 +121,17 @@ void pool_large_allocations(void* library) {
 
 void trim_pool() {
   if (pool != nullptr) pool.load()->trim();
+}
+
+void trim_heap() { malloc_trim(0); }
+
+bool host_can_give(int64_t bytes) {
+  // For less, it is not worth asking what other processes have left.
+  constexpr int64_t kLargeBytes = int64_t{256} << 20;
+  if (bytes >= kLargeBytes && !is_available(bytes)) return false;
+  if (bytes == 0 || pool != nullptr || address_space_limit() == RLIM_INFINITY) return true;
+  // The compiler aborts if it finds no room, so some is kept for it.
+  return can_map(bytes + 4 * std::min(bytes, kLargeBytes / 4));
 }
 
 }  // namespace torch_pjrt::pjrt

@@ -4,10 +4,17 @@
 // so the plugin's own imports of posix_memalign and free are pointed at a pool instead.
 #pragma once
 
+#include <cstdint>
+
 namespace torch_pjrt::pjrt {
 
 // `library` is a handle from dlopen. One that allocates in another way is merely not helped.
 void pool_large_allocations(void* library);
+// These give free pages back to the system: the pool's, and those that the compiler left in malloc.
 void trim_pool();
+void trim_heap();
+// Whether the system would give so many more bytes now, and neither refuse them, as `ulimit -v`
+// does, nor end the process.
+bool host_can_give(int64_t bytes);
 
 }  // namespace torch_pjrt::pjrt

@@ -1,7 +1,6 @@
 #include "pjrt/memory.h"
 
-#include <fstream>
-#include <string>
+#include <algorithm>
 
 #include "base/text.h"
 #include "pjrt/host_memory.h"
@@ -9,29 +8,19 @@
 namespace torch_pjrt::pjrt {
 namespace {
 
-// For less, it is not worth asking what other processes have left.
-constexpr int64_t kLargeBytes = int64_t{256} << 20;
-
-bool host_has(int64_t bytes) {
-  std::ifstream figures("/proc/meminfo");
-  for (std::string word; figures >> word;) {
-    int64_t kibibytes = 0;
-    if (word == "MemAvailable:" && figures >> kibibytes) return bytes <= kibibytes * 1024;
-  }
-  return true;
-}
-
-bool host_has_after_trimming(int64_t bytes) {
-  if (bytes < kLargeBytes || host_has(bytes)) return true;
-  trim_pool();
-  return host_has(bytes);
-}
+std::atomic<int64_t> used_by_host_devices = 0;
 
 }  // namespace
 
-void Memory::set_limit(int64_t bytes, bool is_host) {
+// The batch-size finders of Accelerate and Lightning know the error by its last sentence.
+OutOfMemory::OutOfMemory(const std::string& reason, const std::string& note)
+    : std::runtime_error(cat("xla out of memory: ", reason, ". ", note, note.empty() ? "" : ". ",
+                             "Try a smaller batch, as for CUDA out of memory.")),
+      reason_(reason) {}
+
+void Memory::set_limit(int64_t bytes, std::optional<int64_t> host_limit) {
   limit_ = bytes;
-  is_host_ = is_host;
+  host_limit_ = host_limit;
 }
 
 void Memory::check_size(int64_t bytes) const {
@@ -39,15 +28,44 @@ void Memory::check_size(int64_t bytes) const {
 }
 
 void Memory::require(int64_t bytes) {
+  if (calls_to_refuse_ > 0 && --calls_to_skip_ < 0) {
+    --calls_to_refuse_;
+    refuse(bytes);
+  }
+  if (!fits(bytes)) {
+    trim_pool();
+    trim_heap();
+    if (!fits(bytes)) refuse(bytes);
+  }
   const int64_t total = used_ + bytes;
-  if (total > limit_ || (is_host_ && !host_has_after_trimming(bytes))) refuse(bytes);
   for (int64_t seen = peak_; seen < total && !peak_.compare_exchange_weak(seen, total);) {
   }
 }
 
+bool Memory::may_refuse(int64_t bytes) const {
+  // For scratch inside ops, and for the programs in flight, whose memory is not counted yet.
+  constexpr int64_t kMargin = 4;
+  return calls_to_refuse_ > 0 || !fits(kMargin * std::min(bytes, INT64_MAX / kMargin));
+}
+
+void Memory::add(int64_t bytes) {
+  used_ += bytes;
+  if (host_limit_) used_by_host_devices += bytes;
+}
+
+int64_t Memory::inject_refusals(int64_t skipped, int64_t count) {
+  calls_to_skip_ = skipped;
+  return calls_to_refuse_.exchange(count);
+}
+
+bool Memory::fits(int64_t bytes) const {
+  if (bytes > limit_ - used_) return false;
+  return !host_limit_ || (bytes <= *host_limit_ - used_by_host_devices && host_can_give(bytes));
+}
+
 void Memory::refuse(int64_t bytes) const {
-  throw OutOfMemory(cat("xla out of memory: tried to allocate ", static_cast<uint64_t>(bytes) >> 20,
-                        " MiB, with ", used() >> 20, " MiB of ", limit_ >> 20, " MiB in use"));
+  throw OutOfMemory(cat("tried to allocate ", static_cast<uint64_t>(bytes) >> 20, " MiB, with ",
+                        used() >> 20, " MiB of ", limit_ >> 20, " MiB in use"));
 }
 
 }  // namespace torch_pjrt::pjrt

@@ -107,7 +107,7 @@ PJRT_Client* create_client(const PJRT_Api* api, const ClientOptions& options,
 }  // namespace
 
 Plugin::Plugin(const std::string& library_path, const ClientOptions& options,
-               std::optional<KeyValueStore> store)
+               std::optional<KeyValueStore> store, bool pools_memory)
     : library_path_(library_path) {
   void* library = dlopen(library_path.c_str(), RTLD_NOW | RTLD_LOCAL);
   api_ = api_of(library, library_path);
@@ -125,7 +125,7 @@ Plugin::Plugin(const std::string& library_path, const ClientOptions& options,
       PJRT_CALL(api_, PJRT_Client_Devices, .client = client_).num_devices > devices_.size();
   const auto name = PJRT_CALL(api_, PJRT_Client_PlatformName, .client = client_);
   platform_.assign(name.platform_name, name.platform_name_size);
-  if (is_host()) pool_large_allocations(library);
+  if (is_host() && pools_memory) pool_large_allocations(library);
 }
 
 }  // namespace torch_pjrt::pjrt

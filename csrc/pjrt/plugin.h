@@ -24,7 +24,7 @@ class Plugin {
  public:
   // With a store, this blocks until the job's other processes have done the same.
   Plugin(const std::string& library_path, const ClientOptions& options,
-         std::optional<KeyValueStore> store);
+         std::optional<KeyValueStore> store, bool pools_memory);
   Plugin(const Plugin&) = delete;
   Plugin& operator=(const Plugin&) = delete;
 

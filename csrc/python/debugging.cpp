@@ -68,7 +68,7 @@ std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
 
 const char* state_of(const at::Tensor& tensor) {
   const DeviceScope scope = device::on_device_of(tensor);
-  const auto [value, pending] = Runtime::get().tape().contents_of(device::storage_of(tensor));
+  const auto [value, pending, type] = Runtime::get().tape().contents_of(device::storage_of(tensor));
   if (!value) return "never written";
   if (!value->settled) return pending ? "pending" : "launched";
   return value->error ? "failed" : "computed";

@@ -45,6 +45,7 @@ graph::Setup setup_of(const py::handle& chosen) {
       .tentative_overrides = field<pjrt::Options>(chosen, "tentative_options"),
       .memory_limit = field<std::optional<int64_t>>(chosen, "memory_limit"),
       .host_memory = field<int64_t>(chosen, "host_memory"),
+      .pools_memory = field<bool>(chosen, "pools_memory"),
       .cached_programs = field<size_t>(chosen, "cached_programs"),
       .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
       .donates = field<bool>(chosen, "donates"),
@@ -60,7 +61,8 @@ graph::Setup setup_of(const py::handle& chosen) {
 }
 
 // The functions are leaked, as they are needed until the interpreter is gone.
-void set_plugin_chooser(const py::function& choose, const py::function& expect_devices) {
+void set_plugin_chooser(const py::function& choose, const py::function& expect_devices,
+                        const py::function& roll_back) {
   Runtime::set_host({.choose_setup =
                          [choose = choose.inc_ref()] {
                            const py::gil_scoped_acquire gil;
@@ -73,7 +75,12 @@ void set_plugin_chooser(const py::function& choose, const py::function& expect_d
                          },
                      .register_kernels = kernels::register_kernels,
                      .check_interrupt = check_interrupt,
-                     .warn = warn_at_user_line});
+                     .warn = warn_at_user_line,
+                     .roll_back =
+                         [roll_back = roll_back.inc_ref()](const std::vector<int64_t>& cancelled) {
+                           const py::gil_scoped_acquire gil;
+                           roll_back(cancelled);
+                         }});
 }
 
 void set_disk_cache(const py::object& chosen) {

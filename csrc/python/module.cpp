@@ -7,6 +7,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <cstdlib>
+
 #include "base/process.h"
 #include "device/compiled_graph.h"
 #include "device/decomposition.h"
@@ -63,6 +65,28 @@ void wait(bool raise_errors) {
   }
 }
 
+void raise_errors_of_all_threads() {
+  for (Runtime* runtime : Runtime::of_this_rank())
+    runtime->raise_unreported(graph::ErrorLog::Whose::kAnybodys);
+}
+
+bool is_stuck_since_interrupt(bool was_interrupted) {
+  return std::ranges::any_of(Runtime::of_this_rank(), [&](Runtime* runtime) {
+    if (was_interrupted) runtime->note_interrupt();
+    return runtime->is_stuck_since_interrupt();
+  });
+}
+
+// The plugin's static objects must not be destroyed under a program that still runs.
+void skip_teardown_at_exit() {
+  on_exit(
+      [](int status, void* /*argument*/) {
+        std::fflush(nullptr);
+        std::_Exit(status);
+      },
+      nullptr);
+}
+
 void sync(bool wait, const std::string& cause) {
   if (is_forked_child()) Runtime::get();  // It raises.
   for (Runtime* runtime : Runtime::of_this_rank()) {
@@ -99,6 +123,11 @@ void bind_runtime(py::module_& module) {
       std::_Exit(1);
     });
   });
+  module.def("skip_teardown_at_exit", skip_teardown_at_exit);
+  module.def("is_stuck_since_interrupt", is_stuck_since_interrupt, WithoutGil());
+  module.def("raise_errors_of_all_threads", raise_errors_of_all_threads, WithoutGil());
+  module.def("count_sync", [] { ++graph::UserThread::current()->syncs; });
+  module.def("sync_count", [] { return graph::UserThread::current()->syncs.load(); });
   module.def("sync", sync, WithoutGil());
   module.def("wait", wait, WithoutGil());
   module.def("seed_own_devices", device::seed_own_devices);
@@ -114,14 +143,15 @@ void bind_runtime(py::module_& module) {
 }
 
 void bind_programs(py::module_& module) {
-  module.def("is_eager", [] { return graph::is_eager.load(); });
-  module.def("set_eager", [](bool eager) { graph::is_eager = eager; });
+  module.def("is_eager", [] { return graph::is_eager(); });
+  module.def("set_eager", graph::set_eager);
+  module.def("is_in_region", graph::is_in_region);
   module.def("begin_region", graph::begin_region);
   module.def(
       "end_region",
       [] {
         for (Runtime* runtime : Runtime::of_this_rank())
-          graph::add_to_regions(runtime->tape().preview().graph);
+          graph::add_to_regions(*graph::UserThread::current(), runtime->tape().preview().graph);
         return graph::end_region();
       },
       WithoutGil());
@@ -149,7 +179,29 @@ void bind_memory(py::module_& module) {
   module.def("reset_peak_memory", [] {
     if (Runtime* runtime = Runtime::if_running()) runtime->client().memory().reset_peak();
   });
-  module.def("trim_memory", pjrt::trim_pool, WithoutGil());
+  module.def(
+      "trim_memory",
+      [] {
+        pjrt::trim_pool();
+        pjrt::trim_heap();
+      },
+      WithoutGil());
+  module.def("inject_refusals", [](int64_t skipped, int64_t count) {
+    return Runtime::get().client().memory().inject_refusals(skipped, count);
+  });
+  module.def("is_short_of_memory", [] {
+    return std::ranges::any_of(Runtime::of_this_rank(), &Runtime::is_short_of_memory);
+  });
+  module.def("begin_transaction", [] {
+    static std::atomic<int64_t> count = 0;
+    graph::UserThread& thread = *graph::UserThread::current();
+    return std::pair(thread.transaction = ++count, thread.admitted_transaction.load());
+  });
+  module.def("is_lost", [](const at::Tensor& tensor) {
+    const DeviceScope scope = device::on_device_of(tensor);
+    return Runtime::get().tape().holds_lost_value(device::storage_of(tensor));
+  });
+  module.def("end_transaction", [] { graph::UserThread::current()->transaction = 0; });
   module.def(
       "fence",
       [](const std::vector<at::Tensor>& tensors) {
@@ -209,13 +261,15 @@ py::list list_of(const Values& values) {
   return list;
 }
 
-// Keeps the GIL, even if it has to wait for a cut, since the launcher never needs it.
 py::object call_graph(device::CompiledGraph& graph, const py::list& arguments,
                       const py::function& trace) {
   std::optional<Values> values = values_of(arguments);
   if (values) {
-    values = graph.call(
-        *values, [&](const Values& stand_ins) { return values_of(trace(list_of(stand_ins))); });
+    const py::gil_scoped_release release;
+    values = graph.call(*values, [&](const Values& stand_ins) {
+      const py::gil_scoped_acquire gil;
+      return values_of(trace(list_of(stand_ins)));
+    });
   }
   return values ? py::object(list_of(*values)) : py::none();
 }

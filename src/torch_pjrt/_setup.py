@@ -4,17 +4,30 @@ import atexit
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from torch_pjrt import _C, decompositions, device_module, distributed, patches, plugin, steps
+from torch_pjrt import (
+    _C,
+    decompositions,
+    device_module,
+    distributed,
+    patches,
+    plugin,
+    rollback,
+    steps,
+)
 
 _UNUSED_PRIORITY = 37
 
 
 def register_with_torch() -> None:
-    _C.set_plugin_chooser(plugin.choose, plugin.expected_device_count)
+    _C.set_plugin_chooser(plugin.choose, plugin.expected_device_count, rollback.roll_back)
     _C.set_decompositions(decompositions.exists, decompositions.run)
     torch._register_device_module("xla", device_module)
+    register_optimizer_step_pre_hook(rollback.before_optimizer_step)
     register_optimizer_step_post_hook(steps.after_optimizer_step)
     torch.serialization.register_package(_UNUSED_PRIORITY, _tag_storage, _restore_storage)
     distributed.register()

@@ -1,18 +1,31 @@
 """Chooses the PJRT plugin and its options, when the device is first used."""
 
-import contextlib
 import os
 import warnings
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import debugging, descriptions, discovery, disk_cache, ranks, settings, stores
+from torch_pjrt import (
+    cgroups,
+    debugging,
+    descriptions,
+    discovery,
+    disk_cache,
+    ranks,
+    settings,
+    stores,
+)
 from torch_pjrt.descriptions import Description
 
 __all__ = ["Description", "register"]
+
+# The builds of the CPU plugin that are known to free, by `free` alone, all that they get from
+# `posix_memalign`. Redirecting those two in any other could corrupt its heap.
+_POOLED_PACKAGE, _POOLED_VERSIONS = "xla-cpu-pjrt", ("0.0.1",)
 
 _described = dict(descriptions.BUILT_IN)
 
@@ -33,6 +46,7 @@ class Setup(NamedTuple):
     longest_stage: int
     memory_limit: int | None
     host_memory: int
+    pools_memory: bool
     cached_programs: int
     disk_cache: disk_cache.DiskCache | None
     donates: bool
@@ -113,7 +127,8 @@ def choose() -> Setup:
         cpu_kernels=settings.cpu_kernels(),
         longest_stage=settings.stage_ops() or chosen.stage_ops,
         memory_limit=settings.memory_limit(),
-        host_memory=_host_memory(),
+        host_memory=_host_memory(place),
+        pools_memory=settings.memory_pool() and _allocates_as_we_know(path),
         cached_programs=settings.cached_programs() or 1024,
         disk_cache=disk_cache.choose(path),
         donates=settings.donation(),
@@ -133,9 +148,16 @@ def _check_what_cannot_be_honoured() -> None:
         )
 
 
-def _host_memory() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's own limit.
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(limits)
+def _host_memory(place: ranks.Place) -> int:
+    """Others' use of the machine shows in what it has left. A group's limit has to be divided."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = cgroups.memory_limit()
+    return machine if limit is None or limit >= machine else limit // place.local_count
+
+
+def _allocates_as_we_know(library: str) -> bool:
+    return any(
+        package.version in _POOLED_VERSIONS
+        and Path(library).resolve() in (Path(f.locate()).resolve() for f in package.files or [])
+        for package in metadata.distributions(name=_POOLED_PACKAGE)
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from torch_pjrt import _C, settings
+from torch_pjrt import _C, cgroups, settings
 
 _State = TypeVar("_State")
 
@@ -134,4 +134,5 @@ def cores_per_process() -> int:
     with contextlib.suppress(OSError):
         # A launcher that pins its ranks has already divided the cores that it has itself.
         host = own | os.sched_getaffinity(os.getppid())
-    return max(1, min(len(own), len(host) // place().local_count))
+    shared = min(len(host), cgroups.core_limit() or len(host))
+    return max(1, min(len(own), shared // place().local_count))

@@ -83,6 +83,7 @@ xla_flags = _variable("XLA_FLAGS", text)
 cpu_kernels = _variable("TORCH_PJRT_CPU_KERNELS", flag, default=True)
 compile_options = _variable("TORCH_PJRT_COMPILE_OPTIONS", options)
 memory_limit = _variable("TORCH_PJRT_MEMORY_LIMIT", integer, least=1)
+memory_pool = _variable("TORCH_PJRT_MEMORY_POOL", flag, default=True)
 
 # The job.
 use_torch_xla = _variable("USE_TORCH_XLA", text)

@@ -16,8 +16,6 @@ _syncs_at_last_step: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDict
 
 @dataclasses.dataclass
 class _Progress:
-    syncs: int = 0
-    open_regions: int = 0
     has_failed: bool = False
 
 
@@ -31,7 +29,7 @@ def sync(wait: bool = False) -> None:
 
 def end_step(cause: str, wait: bool = False) -> None:
     """A sync, with what explain() should say of it."""
-    _progress().syncs += 1
+    _C.count_sync()
     _C.increment("MarkStep")
     _C.sync(wait or settings.sync_waits(), cause)
 
@@ -50,26 +48,25 @@ class Region:
 @contextlib.contextmanager
 def region(must_stay_whole: bool) -> Iterator[Region]:
     """Inside, ops are recorded even in eager mode, and optimizers do not end the program."""
-    recorded, was_eager = Region(), _C.is_eager()
-    _C.set_eager(False)
+    recorded = Region()
     _C.begin_region(must_stay_whole)
-    _progress().open_regions += 1
     try:
         yield recorded
     finally:
-        _progress().open_regions -= 1
         recorded.fingerprint = _C.end_region()
-        _C.set_eager(was_eager)
 
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Ends the program, unless the training loop does that itself."""
-    if torch.compiler.is_compiling() or _progress().open_regions or not _C.is_running():
+    if torch.compiler.is_compiling() or not _C.is_running():
         return
     if _is_inside_another_step(sys._getframe(1)):
         return
-    loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _progress().syncs
-    _syncs_at_last_step[optimizer] = _progress().syncs
+    _C.end_transaction()
+    if _C.is_in_region():
+        return
+    loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _C.sync_count()
+    _syncs_at_last_step[optimizer] = _C.sync_count()
     if not loop_syncs and any(p.is_xla for g in optimizer.param_groups for p in g["params"]):
         _C.sync(settings.sync_waits(), "the optimizer stepped")
 
@@ -87,20 +84,31 @@ def note_failure() -> None:
     _progress().has_failed = True
 
 
+def _has_failed() -> bool:
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    return _progress().has_failed or (has_crashed and not ranks.are_threads())
+
+
 def finish_rank() -> None:
     """Gives the peers their collectives, and lets the plugin finish before it is torn down."""
-    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    failed = _progress().has_failed or (has_crashed and not ranks.are_threads())
     try:
-        _C.close_all_groups(failed)
+        _C.close_all_groups(_has_failed())
     finally:
-        _C.wait(not failed)
+        _C.wait(False)
+        if not _has_failed():
+            _C.raise_errors_of_all_threads()
 
 
 def at_exit() -> None:
     """A failure that no read or sync has raised must not pass for success."""
     try:
-        finish_rank()
+        was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        if _C.is_stuck_since_interrupt(was_interrupted and _has_failed()):
+            _C.skip_teardown_at_exit()
+        else:
+            finish_rank()
+    except KeyboardInterrupt:
+        _C.fail_at_exit()
     except (RuntimeError, IndexError) as error:
         print(f"torch-pjrt: work that was never waited for failed: {error}", file=sys.stderr)
         _C.fail_at_exit()

@@ -77,6 +77,20 @@ def bits(tensor):
     )
 
 
+def _status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def resident_growth(work):
+    """By how many bytes the process's resident memory grows at most, while `work` runs."""
+    torch.xla.empty_cache()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_bytes("VmRSS")
+    work()
+    return _status_bytes("VmHWM") - before
+
+
 def run_command(command, environment=None, timeout=600, check=True):
     """A timeout terminates rather than kills, so that torchrun ends its ranks too."""
     with subprocess.Popen(
