@@ -83,7 +83,8 @@ def test_a_retry_gives_the_cpus_losses_with_every_optimizer():
 
 @in_fresh_process(**LIMITED)
 def test_a_retry_gives_the_cpus_losses_in_every_style_of_loop():
-    for style in ("reads first", "clears afterwards", "syncs", "never reads"):
+    # After a sync, an optimizer's first step leaves the cut to the loop, so that style is last.
+    for style in ("reads first", "clears afterwards", "never reads", "syncs"):
         check_a_retry(style=style)
 
 

@@ -35,7 +35,7 @@ CALLS = {
     "avg pool": lambda new, n: F.avg_pool3d(last(new(n, 8, 20, 30, 20)), 2),
     "adaptive": lambda new, n: F.adaptive_max_pool2d(last(new(n, 16, 90, 70)), (3, 4)),
     "upsample": lambda new, n: F.interpolate(last(new(n, 16, 60, 70)), None, 1.5, "bilinear"),
-    "group norm": lambda new, n: F.group_norm(last(new(n, 24, 60, 70)), 4, new(24), new(24)),
+    "group norm": lambda new, n: F.group_norm(new(n, 24, 60, 70), 4, new(24), new(24)),
     "layer norm": lambda new, n: F.layer_norm(new(n, 300, 200), (300, 200)),
     "fft": lambda new, n: torch.fft.rfft(new(n, 300, 200), dim=1),
     "attention": lambda new, n: F.scaled_dot_product_attention(

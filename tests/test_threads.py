@@ -111,7 +111,9 @@ def test_loops_in_several_threads_stop_compiling():
         settle()
         losses = list(pool.map(advance, runs, [30] * 3))
     assert (compilations(), executions()) == (0, 90)
-    same(losses, [advance(train(width, "cpu"), 34)[4:] for width in (5, 6, 7)], rtol=1e-3, atol=1e-5)
+    same(
+        losses, [advance(train(width, "cpu"), 34)[4:] for width in (5, 6, 7)], rtol=1e-3, atol=1e-5
+    )
 
 
 def test_a_buffer_that_another_thread_still_reads_is_not_donated(other):

@@ -7,6 +7,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 #include <algorithm>
@@ -159,6 +160,13 @@ void take_layouts(CallShapes& shapes, const CallShapes& miniature) {
   }
 }
 
+void take_memory_format(CallShapes& shapes, const at::Tensor& self) {
+  if (shapes.geometries.size() == shapes.arguments.size()) return;
+  Geometry& result = shapes.geometries.back();
+  result = geometry_of(at::detail::empty_meta(result.sizes, to_scalar_type(result.dtype),
+                                              self.suggest_memory_format()));
+}
+
 // An estimate of the work: the elements of the arguments, times any sizes given as numbers.
 bool is_large(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
   double elements = 0;
@@ -244,6 +252,10 @@ CallShapes probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> value
     if (small && traits->concatenates) shapes = with_joined_size(*small, values);
     if (!shapes) shapes = probe_meta(op, values);
     if (shapes && small) take_layouts(*shapes, *small);
+    if (shapes && traits != nullptr && traits->keeps_memory_format) {
+      take_memory_format(*shapes,
+                         values[op.schema().argumentIndexWithName("self").value_or(0)].toTensor());
+    }
   }
   return shapes ? *std::move(shapes) : probe_at_full_size(op, values, ones);
 }

@@ -208,6 +208,7 @@ void add_with_gradient(Table& table, const std::string& name, MixOf mix_of) {
             [mix_of](Call& call) { return resample(call, mix_of); },
             {.complex = !mixes,
              .derives_sizes = mix_of == padding,
+             .keeps_memory_format = mix_of == padding,
              .accepts = [mixes](const Signature& call) {
                return !mixes || is_float(call.type_of(0).dtype);
              }});

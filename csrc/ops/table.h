@@ -32,6 +32,8 @@ struct Traits {
   bool probes_ones = false;
   // A result's size may be worked out from the arguments, rather than be one of their sizes.
   bool derives_sizes = false;
+  // The result has the memory format of `self`, which its meta kernel does not say.
+  bool keeps_memory_format = false;
   // The op runs once for each position of its lists, and the lowering sees single tensors.
   bool per_tensor = false;
   // The result is the operands joined, so a read of it may go to one of them instead.
