@@ -38,37 +38,52 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     $<$<BOOL:${TORCH_PJRT_WERROR}>:-Werror>)
 include_directories(csrc)
 
-# A layer is compiled as one unit, since most of a file's time goes on the headers that all share.
-# So names in anonymous namespaces must differ within a folder.
+# Most of a file's time goes on headers, so a few neighbours are compiled as one unit, and PyTorch's
+# headers are precompiled. Names in anonymous namespaces must therefore differ within a folder.
 set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 Python_add_library(_C MODULE WITH_SOABI "")
 
 function(add_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "FOLDERS;WITH;WITHOUT;INCLUDES")
-  list(TRANSFORM layer_FOLDERS REPLACE "(.+)" "csrc/\\1/*.cpp")
-  file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS ${layer_FOLDERS})
+  cmake_parse_arguments(PARSE_ARGV 1 layer "SEES_TORCH" "FILES_IN_UNIT" "FILES;WITHOUT")
+  file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS "csrc/${name}/*.cpp")
   list(REMOVE_ITEM sources ${layer_WITHOUT})
-  add_library(${name} OBJECT ${sources} ${layer_WITH})
-  target_include_directories(${name} SYSTEM PRIVATE ${layer_INCLUDES})
-  target_link_libraries(_C PRIVATE ${name})
+  set(layer ${name}_layer)
+  add_library(${layer} OBJECT ${sources} ${layer_FILES})
+  set_target_properties(${layer} PROPERTIES UNITY_BUILD_BATCH_SIZE ${layer_FILES_IN_UNIT})
+  target_link_libraries(_C PRIVATE ${layer})
+  if(layer_SEES_TORCH)
+    target_include_directories(${layer} SYSTEM PRIVATE "${TORCH_DIR}/include"
+                               "${TORCH_DIR}/include/torch/csrc/api/include" ${Python_INCLUDE_DIRS})
+    if(name STREQUAL "tensor")
+      target_precompile_headers(${layer} PRIVATE <ATen/ATen.h> <ATen/core/dispatch/Dispatcher.h>
+                                               <torch/library.h>)
+    else()
+      target_precompile_headers(${layer} REUSE_FROM tensor_layer)
+    endif()
+  endif()
 endfunction()
 
-set(torch_headers "${TORCH_DIR}/include" "${TORCH_DIR}/include/torch/csrc/api/include")
-set(aten_kernels csrc/kernels/aten.cpp csrc/kernels/grouped_convolution.cpp csrc/kernels/reduction.cpp)
-add_layer(device FOLDERS device WITH ${aten_kernels} INCLUDES ${torch_headers})
-add_layer(python FOLDERS python INCLUDES ${torch_headers} ${Python_INCLUDE_DIRS})
-add_layer(distributed FOLDERS distributed INCLUDES ${torch_headers})
+set(aten_kernels csrc/cpu/aten.cpp csrc/cpu/grouped_convolution.cpp csrc/cpu/reduction.cpp)
+add_layer(tensor SEES_TORCH FILES_IN_UNIT 4)
+add_layer(python SEES_TORCH FILES_IN_UNIT 2)
+add_layer(distributed SEES_TORCH FILES_IN_UNIT 4)
+add_layer(dispatch SEES_TORCH FILES_IN_UNIT 4)
+add_layer(composite SEES_TORCH FILES_IN_UNIT 3)
+add_layer(capture SEES_TORCH FILES_IN_UNIT 4)
+add_layer(cpu_aten SEES_TORCH FILES_IN_UNIT 4 FILES ${aten_kernels})
 
 # These cannot see PyTorch's headers.
-add_layer(ops FOLDERS ops)
-add_layer(graph FOLDERS graph debug)
-add_layer(transport FOLDERS transport)
-add_layer(kernels FOLDERS kernels WITHOUT ${aten_kernels})
-add_layer(foundation FOLDERS base pjrt hlo INCLUDES "${PLUGIN_DIR}/include")
+foreach(name IN ITEMS debug runtime compile trace ir transport hlo pjrt base)
+  add_layer(${name} FILES_IN_UNIT 0)
+endforeach()
+add_layer(ops FILES_IN_UNIT 14)
+add_layer(cpu FILES_IN_UNIT 0 WITHOUT ${aten_kernels})
+target_include_directories(pjrt_layer SYSTEM PRIVATE "${PLUGIN_DIR}/include")
+# The bindings are slow to optimize, and do little work.
+target_compile_options(python_layer PRIVATE -O1)
 set_source_files_properties(csrc/transport/reduction.cpp PROPERTIES COMPILE_OPTIONS -O3)
-target_compile_options(kernels PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math
-                                       -fopenmp-simd)
+target_compile_options(cpu_layer PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math
+                                   -fopenmp-simd)
 
 # No run path: importing torch has loaded these libraries already.
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")

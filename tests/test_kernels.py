@@ -61,7 +61,7 @@ CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight
 KERNELS = (
     *CONVOLUTIONS,
     *(f"grouped_{name}" for name in CONVOLUTIONS),
-    "product",
+    "matmul",
     "max_pool",
     "unpool",
     "sum",

@@ -7,7 +7,8 @@ import torch
 from support import resident_growth, run_python
 from support.fresh import in_fresh_process
 
-from torch_pjrt import cgroups, discovery, plugin, ranks
+from torch_pjrt import cgroups, plugin, ranks
+from torch_pjrt.plugins import discovery
 
 MIB = 2**20
 VERSION_2 = {

@@ -17,7 +17,19 @@ MIB = 2**20
 LIMITED = {"TORCH_PJRT_MEMORY_LIMIT": str(64 * MIB)}
 OPTIMIZERS = {
     name: (getattr(torch.optim, name), {})
-    for name in "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop".split()
+    for name in [
+        "ASGD",
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+    ]
 } | {
     "SGD": (torch.optim.SGD, {"momentum": 0.9}),
     "LBFGS": (torch.optim.LBFGS, {"max_iter": 2}),

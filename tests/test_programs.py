@@ -129,3 +129,17 @@ def test_threads_share_the_tape():
     for thread in threads:
         thread.join()
     same(totals, [torch.tensor([8.0, 8, 7, 7])] * 4)
+
+
+def test_a_program_outlasts_the_eviction_of_its_primitives():
+    def step():
+        return (torch.ones(7, 3).to("xla").tanh() + 1).cpu()
+
+    step()
+    for size in range(1, 8300):  # More signatures than an op's cache holds.
+        torch.empty(size, device="xla").tanh()
+        if size % 1000 == 0:
+            torch_pjrt.sync()
+    settle()
+    same(step(), torch.ones(7, 3).tanh() + 1)
+    assert (executions(), compilations()) == (1, 0)

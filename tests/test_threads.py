@@ -149,7 +149,7 @@ def test_a_compiled_call_that_waits_lets_other_threads_run():
     run_python(
         """
         import time, torch, torch_xla, torch_xla.core.xla_model as xm
-        from torch_pjrt import threads
+        from torch_pjrt.distributed import threads
         torch_xla.experimental.eager_mode(True)
         add = torch.compile(lambda x: x + 1, backend="openxla")
         def work(rank):

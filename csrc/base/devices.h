@@ -1,7 +1,6 @@
 // Which of the process's devices a thread works on. They count from zero, as "xla:0" does.
 #pragma once
 
-#include <atomic>
 #include <utility>
 
 namespace torch_pjrt {
@@ -18,11 +17,5 @@ class DeviceScope {
  private:
   int outer_;
 };
-
-// While it is set, each device belongs to one rank, which is a thread.
-inline std::atomic<bool> ranks_are_threads = false;
-
-// Tells apart the ranks within this process, for the state that each must have to itself.
-inline int rank_in_process() { return ranks_are_threads ? current_device : 0; }
 
 }  // namespace torch_pjrt

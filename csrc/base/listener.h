@@ -43,7 +43,10 @@ class Listener {
     std::mutex mutex;
     std::vector<Listener*> listeners;
   };
-  static All& all() { return immortal<All>(); }
+  static All& all() {
+    static const NoDestructor<All> listeners;
+    return *listeners;
+  }
 
   static inline std::atomic<int> count_ = 0;
   std::vector<Item> items_;

@@ -16,11 +16,15 @@ struct Mappings {
 // The regions of this process's address space, and how many Linux allows.
 Mappings count_mappings();
 
-// A process-wide object that is never destroyed, since threads may still use it during exit.
+// Holds a process-wide object that is never destroyed, since threads may still use it during exit.
 template <typename T>
-T& immortal() {
-  static T* const instance = new T();
-  return *instance;
-}
+class NoDestructor {
+ public:
+  T& operator*() const { return *object_; }
+  T* operator->() const { return object_; }
+
+ private:
+  T* object_ = new T();
+};
 
 }  // namespace torch_pjrt

@@ -7,7 +7,7 @@
 namespace torch_pjrt {
 
 template <typename... Parts>
-std::string cat(const Parts&... parts) {
+std::string str_cat(const Parts&... parts) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   (out << ... << parts);

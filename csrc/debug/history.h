@@ -16,18 +16,18 @@ class History {
     Difference difference;
   };
   // Of those that are equally near, the one that ran last.
-  std::optional<Nearest> nearest_to(const Outline& outline) const;
+  std::optional<Nearest> nearest_to(const ir::Computation& computation) const;
 
   // Programs are relatives if they are made of the same kinds of op. Counts a compilation, and
   // returns how many of its relatives have been compiled since one of them was last reused.
-  int64_t count_compilation(const Outline& outline);
-  void add(int64_t number, Outline outline);
+  int64_t count_compilation(const ir::Computation& computation);
+  void add(int64_t number, std::shared_ptr<const ir::Computation> computation);
   // False if the program has been forgotten.
   bool note_reuse(int64_t number);
 
  private:
   struct Entry {
-    Outline outline;
+    std::shared_ptr<const ir::Computation> computation;
     uint64_t family;
     uint64_t last_run;
   };

@@ -8,15 +8,16 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/warnings.h"
 #include "debug/graph_text.h"
-#include "graph/warnings.h"
+#include "debug/wording.h"
 
 namespace torch_pjrt::debug {
 namespace {
 
-using graph::Cause;
-using graph::Cut;
-using graph::Program;
+using runtime::Program;
+using trace::Cause;
+using trace::Cut;
 
 // Twice what a loop over fixed shapes can take.
 constexpr int64_t kCompilationsBeforeWarning = 8;
@@ -30,14 +31,14 @@ void append_to(const std::string& path, const std::string& text) {
   std::ofstream file(path, std::ios::app);
   file << text;
   file.close();
-  if (!file) graph::warn_once(path, cat("cannot write the debugging output to ", path));
+  if (!file) warn_once(path, str_cat("cannot write the debugging output to ", path));
 }
 
 Finding why_not_donated(const Cut::Input& input, const Cut::Output& output,
-                        const graph::Node& writer) {
+                        const ir::Node& writer) {
   Finding finding{"not donated",
-                  cat("a buffer of ", name_of(*input.value->type), " was overwritten by ",
-                      op_and_site(writer), ", but "),
+                  str_cat("a buffer of ", name_of(*input.value->type), " was overwritten by ",
+                          op_and_site(writer), ", but "),
                   writer.site};
   if (input.donatable) {
     finding.message += "its new value is " + name_of(*output.value->type);
@@ -48,9 +49,9 @@ Finding why_not_donated(const Cut::Input& input, const Cut::Output& output,
     return finding;
   }
   std::set<std::string> holders;
-  for (const graph::Sharing& sharing : input.sharings) {
+  for (const trace::Sharing& sharing : input.sharings) {
     holders.insert((sharing.is_copy ? "the copy made" : "the tensor that was copied") +
-                   at(sharing.site));
+                   at_site(sharing.site));
   }
   if (!input.sharings.empty()) finding.site = input.sharings.front().site;
   if (input.holders > std::ssize(input.sharings)) {
@@ -61,17 +62,17 @@ Finding why_not_donated(const Cut::Input& input, const Cut::Output& output,
 }
 
 // A copy that is made and written on one line is how some out-of-place ops are built.
-bool is_out_of_place(const Cut::Input& input, const graph::Node& writer) {
+bool is_out_of_place(const Cut::Input& input, const ir::Node& writer) {
   return input.holders == 1 && input.sharings.size() == 1 && !input.sharings[0].is_copy &&
          input.sharings[0].site == writer.site;
 }
 
 // `cut` is as it was taken, and so still knows all that was overwritten.
 std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
-  std::map<graph::Ref, const Cut::Output*, std::greater<>> successors;
-  std::set<graph::Ref> donated;
+  std::map<ir::Ref, const Cut::Output*, std::greater<>> successors;
+  std::set<ir::Ref> donated;
   for (const Cut::Output& output : cut.outputs) {
-    if (output.predecessor == graph::kNoRef) continue;
+    if (output.predecessor == ir::kNoRef) continue;
     const Cut::Input& input = cut.inputs[~output.predecessor];
     successors[output.predecessor] = &output;
     if (input.donatable && *input.value->type == *output.value->type) {
@@ -80,7 +81,7 @@ std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
   }
   std::vector<Finding> findings;
   for (const auto& [ref, output] : successors) {
-    const graph::Node& writer = producer_of(cut.graph, output->ref);
+    const ir::Node& writer = producer_of(cut.graph, output->ref);
     if (donated.contains(ref) || is_out_of_place(cut.inputs[~ref], writer)) continue;
     findings.push_back(why_not_donated(cut.inputs[~ref], *output, writer));
   }
@@ -88,16 +89,16 @@ std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
 }
 
 std::string title_of(const Cut& cut, const Program* program) {
-  const std::string name =
-      program != nullptr ? cat("program ", program->number()) : "a program that failed to compile";
-  return cat(name, " (", counted(cut.graph.nodes.size(), "op"), ") ended because ", cut.cause.text,
-             at(cut.cause.site));
+  const std::string name = program != nullptr ? str_cat("program ", program->number())
+                                              : "a program that failed to compile";
+  return str_cat(name, " (", counted(cut.graph.nodes.size(), "op"), ") ended because ",
+                 cut.cause.text, at_site(cut.cause.site));
 }
 
 }  // namespace
 
 std::string format_finding(const std::string& kind, const std::string& message) {
-  return cat(kind == "cut" || kind == "fallback" ? "" : "  ", kind, ": ", message, '\n');
+  return str_cat(kind == "cut" || kind == "fallback" ? "" : "  ", kind, ": ", message, '\n');
 }
 
 Reporter::Reporter(Settings settings) : settings_(std::move(settings)) {
@@ -115,12 +116,13 @@ void Reporter::on_cut(const Cut& cut) {
   }
 }
 
-void Reporter::on_program(const Cut& cut, const Program* program, const graph::Compiler& compiler) {
+void Reporter::on_program(const Cut& cut, const Program* program,
+                          const compile::Compiler& compiler) {
   const bool is_reused = program != nullptr && program->number() <= newest_program_;
   std::optional<Finding> compilation;
   if (is_reused) {
     if (!history_.note_reuse(program->number())) {
-      history_.add(program->number(), Outline(cut, program->plan()));
+      history_.add(program->number(), program->computation());
     }
   } else if (program != nullptr) {
     compilation = note_new_program(cut, *program);
@@ -133,40 +135,44 @@ void Reporter::on_program(const Cut& cut, const Program* program, const graph::C
   }
   if (settings_.graph_file.empty()) return;
   if (is_reused) {
-    append_to(settings_.graph_file, cat("// again: ", title_of(cut, program), '\n'));
+    append_to(settings_.graph_file, str_cat("// again: ", title_of(cut, program), '\n'));
   } else {
     dump(cut, program, compiler);
   }
 }
 
-void Reporter::on_fallback(const std::string& op, const graph::Site* site) {
-  publish({{"fallback", cat(op, at(site), " has no lowering, and runs on the CPU"), site}}, false);
+void Reporter::on_fallback(const std::string& op, const Site* site) {
+  publish({{"fallback", str_cat(op, at_site(site), " has no lowering, and runs on the CPU"), site}},
+          false);
 }
 
 std::optional<Finding> Reporter::note_new_program(const Cut& cut, const Program& program) {
   newest_program_ = program.number();
-  Outline outline(cut, program.plan());
+  const ir::Computation& computation = *program.computation();
   // The other cuts split a step into many programs, which may well be relatives.
   const bool ends_step = cut.cause.kind == Cause::kAsked || cut.cause.kind == Cause::kRead;
-  const bool keeps_compiling = ends_step && !program.is_from_disk() &&
-                               history_.count_compilation(outline) == kCompilationsBeforeWarning;
+  const bool keeps_compiling =
+      ends_step && !program.is_from_disk() &&
+      history_.count_compilation(computation) == kCompilationsBeforeWarning;
   std::optional<History::Nearest> nearest;
-  if (keeps_compiling || is_explaining()) nearest = history_.nearest_to(outline);
-  history_.add(program.number(), std::move(outline));
+  if (keeps_compiling || is_explaining()) nearest = history_.nearest_to(computation);
+  history_.add(program.number(), program.computation());
   if (keeps_compiling && nearest) {
-    graph::warn_once(
+    warn_once(
         "recompiling",
-        cat("the xla device is recompiling step after step: ", kCompilationsBeforeWarning,
+        str_cat(
+            "the xla device is recompiling step after step: ", kCompilationsBeforeWarning,
             " similar programs in a row were new. In the last, ", nearest->difference.text,
             ". Keep shapes fixed, by padding for example; torch_pjrt.explain() names the line"));
   }
   if (!is_explaining()) return std::nullopt;
-  const std::string cost = cat(program.is_from_disk() ? "loaded from disk in " : "compiled in ",
-                               std::fixed, std::setprecision(2), program.seconds_to_make(), " s");
+  const std::string cost =
+      str_cat(program.is_from_disk() ? "loaded from disk in " : "compiled in ", std::fixed,
+              std::setprecision(2), program.seconds_to_make(), " s");
   if (!nearest) return Finding{"compilation", cost + "; it is the first program", cut.cause.site};
   const Difference& difference = nearest->difference;
   return Finding{"compilation",
-                 cat(cost, "; compared with program ", nearest->number, ", ", difference.text),
+                 str_cat(cost, "; compared with program ", nearest->number, ", ", difference.text),
                  difference.site != nullptr ? difference.site : cut.cause.site};
 }
 
@@ -179,25 +185,28 @@ void Reporter::publish(const std::vector<Finding>& findings, bool is_routine) co
             }));
 }
 
-void Reporter::dump(const Cut& cut, const Program* program, const graph::Compiler& compiler) const {
-  std::string text = cat("// ", title_of(cut, program), '\n');
+void Reporter::dump(const Cut& cut, const Program* program,
+                    const compile::Compiler& compiler) const {
+  std::string text = str_cat("// ", title_of(cut, program), '\n');
   for (size_t i = 0; i < cut.inputs.size(); ++i) {
     const Cut::Input& input = cut.inputs[i];
     if (!input.donated_to) continue;
-    text += cat("// input ", i, " is aliased to output ", *input.donated_to, ": ",
-                name_of(*input.value->type), " from ",
-                op_and_site(producer_of(cut.graph, cut.outputs[*input.donated_to].ref)), '\n');
+    text += str_cat("// input ", i, " is aliased to output ", *input.donated_to, ": ",
+                    name_of(*input.value->type), " from ",
+                    op_and_site(producer_of(cut.graph, cut.outputs[*input.donated_to].ref)), '\n');
   }
-  for (const Finding& each : not_donated_) text += cat("// not donated: ", each.message, '\n');
+  for (const Finding& each : not_donated_) text += str_cat("// not donated: ", each.message, '\n');
   try {
     // What cannot be compiled has no HLO.
     const bool lacks_hlo = program == nullptr && settings_.graph_format == "hlo";
-    text += graph_text(
-        lacks_hlo ? "stablehlo" : settings_.graph_format, cut,
-        program != nullptr ? program->plan() : graph::ScalarPlan(cut.graph.scalars, nullptr),
-        compiler.client, compiler.options);
+    const ir::Computation computation =
+        program != nullptr
+            ? *program->computation()
+            : compile::ScalarPlan(cut.graph.scalars, nullptr).bind(cut.computation());
+    text += graph_text(lacks_hlo ? "stablehlo" : settings_.graph_format, computation,
+                       compiler.client, compiler.options);
   } catch (const std::exception& error) {
-    graph::warn_once("dump", cat("a graph is missing from the dump: ", error.what()));
+    warn_once("dump", str_cat("a graph is missing from the dump: ", error.what()));
   }
   append_to(settings_.graph_file, text + '\n');
 }

@@ -7,7 +7,7 @@
 
 #include "base/listener.h"
 #include "debug/history.h"
-#include "graph/observer.h"
+#include "runtime/observer.h"
 
 namespace torch_pjrt::debug {
 
@@ -15,7 +15,7 @@ struct Finding {
   // "cut", "compilation", "not donated" or "fallback".
   std::string kind;
   std::string message;
-  const graph::Site* site;
+  const Site* site;
 };
 
 // A line of a report, indented if it belongs to the cut before it.
@@ -31,27 +31,27 @@ struct Settings {
   bool source_lines = false;
 };
 
-class Reporter final : public graph::Observer {
+class Reporter final : public runtime::Observer {
  public:
   explicit Reporter(Settings settings);
 
-  void on_cut(const graph::Cut& cut) override;
-  void on_program(const graph::Cut& cut, const graph::Program* program,
-                  const graph::Compiler& compiler) override;
-  void on_fallback(const std::string& op, const graph::Site* site) override;
+  void on_cut(const trace::Cut& cut) override;
+  void on_program(const trace::Cut& cut, const runtime::Program* program,
+                  const compile::Compiler& compiler) override;
+  void on_fallback(const std::string& op, const Site* site) override;
 
  private:
   bool is_explaining() const;
-  std::optional<Finding> note_new_program(const graph::Cut& cut, const graph::Program& program);
+  std::optional<Finding> note_new_program(const trace::Cut& cut, const runtime::Program& program);
   void publish(const std::vector<Finding>& findings, bool is_routine) const;
-  void dump(const graph::Cut& cut, const graph::Program* program,
-            const graph::Compiler& compiler) const;
+  void dump(const trace::Cut& cut, const runtime::Program* program,
+            const compile::Compiler& compiler) const;
 
   Settings settings_;
-  std::optional<graph::SiteTracking> tracking_;
+  std::optional<SiteTracking> tracking_;
   History history_;
   int64_t newest_program_ = 0;
-  // Of the cut in hand.
+  // The findings of on_cut, kept for the on_program that follows.
   std::vector<Finding> not_donated_;
 };
 

@@ -9,15 +9,15 @@ namespace torch_pjrt::distributed {
 using hlo::Op;
 using hlo::Ops;
 
-void Arrays::append_to(Words& key) const {
+void Arrays::append_to(CacheKey& key) const {
   key.push_back(std::ssize(operands));
-  for (const graph::Geometry& operand : operands) operand.append_to(key);
-  for (const graph::Geometry& result : results) result.append_to(key);
+  for (const ir::Geometry& operand : operands) operand.append_to(key);
+  for (const ir::Geometry& result : results) result.append_to(key);
 }
 
 int64_t count_of(const Parts& parts) {
   int64_t count = 0;
-  for (const graph::Geometry& part : parts) count += product(part.sizes);
+  for (const ir::Geometry& part : parts) count += product(part.sizes);
   return count;
 }
 
@@ -37,7 +37,7 @@ Ops split_array(Op whole, const Parts& parts) {
   if (parts.size() == 1) return {reshape(whole, parts[0].sizes)};
   Ops pieces;
   int64_t start = 0;
-  for (const graph::Geometry& part : parts) {
+  for (const ir::Geometry& part : parts) {
     pieces.push_back(reshape(slice_axis(whole, 0, start, product(part.sizes)), part.sizes));
     start += product(part.sizes);
   }

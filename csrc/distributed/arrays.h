@@ -1,19 +1,19 @@
 // A collective has one flat array each way: a node's operands joined, and its results split.
 #pragma once
 
-#include "graph/geometry.h"
 #include "hlo/builder.h"
+#include "ir/geometry.h"
 
 namespace torch_pjrt::distributed {
 
-using Parts = std::vector<graph::Geometry>;
+using Parts = std::vector<ir::Geometry>;
 
 // None is empty.
 struct Arrays {
   Parts operands;
   Parts results;
 
-  void append_to(Words& key) const;
+  void append_to(CacheKey& key) const;
 };
 
 int64_t count_of(const Parts& parts);

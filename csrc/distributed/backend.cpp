@@ -48,9 +48,9 @@ at::Tensor premultiplied(const at::Tensor& input, const c10d::ReduceOp& op) {
 
 }  // namespace
 
-Backend::Backend(const transport::Membership& membership, const transport::Meeting& meeting)
+Backend::Backend(const transport::Membership& membership, const transport::Rendezvous& rendezvous)
     : c10d::Backend(static_cast<int>(membership.rank), static_cast<int>(membership.members.size())),
-      communicator_(std::make_shared<Communicator>(membership, meeting)),
+      communicator_(std::make_shared<Communicator>(membership, rendezvous)),
       options_(c10::make_intrusive<Options>("xla", membership.timeout)) {}
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {

@@ -19,7 +19,7 @@ class Backend final : public c10d::Backend {
   using Lists = std::vector<Tensors>;
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-  Backend(const transport::Membership& membership, const transport::Meeting& meeting);
+  Backend(const transport::Membership& membership, const transport::Rendezvous& rendezvous);
 
   int64_t local_size() const { return communicator_->local_size(); }
   std::string sharing_failure() const { return communicator_->sharing_failure(); }
@@ -87,8 +87,8 @@ using GlooFactory =
     std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&)>;
 
 // PyTorch ships no Gloo headers, so Python makes the Gloo backend if other hosts call for one.
-transport::Meeting meeting_at(const c10::intrusive_ptr<c10d::Store>& store, GlooFactory make_gloo,
-                              std::function<void()> check_interrupt);
+transport::Rendezvous rendezvous_at(const c10::intrusive_ptr<c10d::Store>& store,
+                                    GlooFactory make_gloo, std::function<void()> check_interrupt);
 
 // For a plugin whose processes have to find each other.
 pjrt::KeyValueStore key_values_at(const c10::intrusive_ptr<c10d::Store>& store);

@@ -6,15 +6,16 @@
 #include <algorithm>
 #include <array>
 #include <forward_list>
+#include <set>
 
 #include "base/process.h"
 #include "base/text.h"
-#include "device/errors.h"
-#include "device/lowered_op.h"
-#include "device/tensor.h"
-#include "graph/capture.h"
-#include "graph/runtime.h"
+#include "dispatch/lowered_op.h"
 #include "pjrt/ffi.h"
+#include "runtime/runtime.h"
+#include "tensor/errors.h"
+#include "tensor/tensor.h"
+#include "trace/capture.h"
 #include "transport/reduction.h"
 
 namespace torch_pjrt::distributed {
@@ -22,15 +23,16 @@ namespace {
 
 using transport::Collective;
 
-// A rank that is a thread and has failed, or -1. No closed socket tells of it before the first
-// group.
-std::atomic<int> failed_thread = -1;
+// The device of a rank that is a thread and has failed, or -1. No closed socket tells of that
+// before the first group.
+std::atomic<int> failed_device = -1;
+std::atomic<int64_t> communicators_made = 0;
 
 enum Call : uint8_t { kCollective, kSend, kReceive };
 
 // The tensors of one call, as a node's operands and results.
-struct Recording {
-  Recording(at::TensorList inputs, at::TensorList outputs) {
+struct CallTensors {
+  CallTensors(at::TensorList inputs, at::TensorList outputs) {
     for (const at::Tensor& input : inputs) {
       resolved.push_back(input.resolve_conj().resolve_neg());
       add(resolved.back(), arrays.operands, operands);
@@ -38,32 +40,32 @@ struct Recording {
     for (const at::Tensor& output : outputs) add(output, arrays.results, results);
   }
 
-  static void add(const at::Tensor& tensor, std::vector<graph::Geometry>& geometries,
-                  std::vector<graph::Place>& places) {
+  static void add(const at::Tensor& tensor, std::vector<ir::Geometry>& geometries,
+                  std::vector<trace::Place>& places) {
     if (tensor.numel() == 0) return;
-    geometries.push_back(device::geometry_of(tensor));
-    places.push_back(device::place_of(tensor, geometries.back()));
+    geometries.push_back(tensor::geometry_of(tensor));
+    places.push_back(tensor::place_of(tensor, geometries.back()));
   }
 
   std::vector<at::Tensor> resolved;
   Arrays arrays;
-  std::vector<graph::Place> operands;
-  std::vector<graph::Place> results;
+  std::vector<trace::Place> operands;
+  std::vector<trace::Place> results;
 };
 
-void record_nodes(const Nodes& nodes, const Recording& call,
-                  std::span<const graph::Scalar> scalars) {
-  std::forward_list<graph::Storage> between;
-  std::vector<graph::Place> operands = call.operands;
-  for (const graph::TemplatePtr& node : nodes) {
-    const auto own = node->abandon ? scalars : std::span<const graph::Scalar>();
+void record_nodes(const std::vector<ir::PrimitivePtr>& nodes, const CallTensors& call,
+                  std::span<const ir::Scalar> scalars) {
+  std::forward_list<trace::Storage> between;
+  std::vector<trace::Place> operands = call.operands;
+  for (const ir::PrimitivePtr& node : nodes) {
+    const auto own = node->has_effect() ? scalars : std::span<const ir::Scalar>();
     const bool gives_results = node == nodes.back() && !call.results.empty();
-    graph::Tape& tape = graph::Runtime::get().tape();
-    std::vector<graph::Place> results = gives_results ? call.results : std::vector<graph::Place>();
+    trace::Tape& tape = runtime::Runtime::get().tape();
+    std::vector<trace::Place> results = gives_results ? call.results : std::vector<trace::Place>();
     if (!gives_results && !node->results.empty()) {
       results.push_back({&between.emplace_front(node->results[0].extent, tape), 0});
     }
-    if (node == nodes.back()) return device::record_node(node, operands, own, results);
+    if (node == nodes.back()) return dispatch::record_node(node, operands, own, results);
     tape.record(node, operands, own, results);
     operands = results;
   }
@@ -114,28 +116,28 @@ void split_on_host(const at::Tensor& whole, at::TensorList parts) {
 
 void run_in_order(std::function<void()> task) {
   try {
-    graph::Runtime::get().run_in_order(std::move(task));
+    runtime::Runtime::get().run_in_order(std::move(task));
   } catch (const transport::Error& error) {
     TORCH_CHECK_WITH(DistBackendError, false, error.what());
   }
 }
 
 transport::Envelope envelope_of(const at::Tensor& tensor, int64_t tag) {
-  return {tag, device::to_dtype(tensor.scalar_type()), tensor.numel()};
+  return {tag, tensor::to_dtype(tensor.scalar_type()), tensor.numel()};
 }
 
 void count_call(transport::Kind kind) {
   static constexpr std::array kNames = {"Barrier",   "AllReduce",     "Reduce",
                                         "Broadcast", "AllGather",     "Gather",
                                         "Scatter",   "ReduceScatter", "AllToAll"};
-  ++graph::counter(std::string("xla::") + kNames.at(static_cast<size_t>(kind)));
-  if (graph::Capture::current() == nullptr) return;
+  ++counter(std::string("xla::") + kNames.at(static_cast<size_t>(kind)));
+  if (trace::Capture::current() == nullptr) return;
   // In a compiled graph PyTorch/XLA counts them as the functional ops.
   using transport::Kind;
-  if (kind == Kind::kAllReduce) ++graph::counter("xla::all_reduce");
-  if (kind == Kind::kAllGather) ++graph::counter("xla::all_gather_into_tensor");
-  if (kind == Kind::kReduceScatter) ++graph::counter("xla::reduce_scatter_tensor");
-  if (kind == Kind::kAllToAll) ++graph::counter("xla::all_to_all_single");
+  if (kind == Kind::kAllReduce) ++counter("xla::all_reduce");
+  if (kind == Kind::kAllGather) ++counter("xla::all_gather_into_tensor");
+  if (kind == Kind::kReduceScatter) ++counter("xla::reduce_scatter_tensor");
+  if (kind == Kind::kAllToAll) ++counter("xla::all_to_all_single");
 }
 
 // These two work on the current device.
@@ -145,9 +147,9 @@ void abort_all_groups(const std::string& reason) {
 }
 
 void close_group(transport::GroupId group) {
-  graph::invalidate_captures();
+  trace::invalidate_captures();
   transport::Engine& engine = engine_of(current_device);
-  graph::Runtime* runtime = graph::Runtime::if_running();
+  runtime::Runtime* runtime = runtime::Runtime::if_running();
   if (runtime == nullptr) return engine.close(group);
   if (runtime->is_stuck_since_interrupt()) abort_all_groups("it was interrupted");
   run_in_order([&engine, group] { engine.close(group); });
@@ -156,15 +158,16 @@ void close_group(transport::GroupId group) {
 }  // namespace
 
 Communicator::Communicator(const transport::Membership& membership,
-                           const transport::Meeting& meeting)
+                           const transport::Rendezvous& rendezvous)
     : size_(std::ssize(membership.members)),
-      group_{engine_of(device_), 0, membership.rank, membership.members} {
+      group_{engine_of(device_), 0, membership.rank, membership.members},
+      serial_(++communicators_made) {
   watch_for_forks();  // A child that closed the group would close it for this process too.
-  transport::Meeting watchful = meeting;
+  transport::Rendezvous watchful = rendezvous;
   watchful.check_interrupt = [&] {
-    meeting.check_interrupt();
-    if (const int failed = failed_thread; failed >= 0) {
-      throw transport::Error(cat("rank ", failed, " failed before a group could be formed"));
+    rendezvous.check_interrupt();
+    if (const int failed = failed_device; failed >= 0) {
+      throw transport::Error(str_cat("rank ", failed, " failed before a group could be formed"));
     }
     group_.engine.check_alive(membership.members);
   };
@@ -175,13 +178,13 @@ Communicator::Communicator(const transport::Membership& membership,
 }
 
 Route& Communicator::route() {
-  const pjrt::Client& client = graph::Runtime::get().client();
+  const pjrt::Client& client = runtime::Runtime::get().client();
   std::scoped_lock lock(mutex_);
   if (route_) return *route_;
   if (is_of_threads_ || client.plugin().spans_processes()) {
     route_ = native_route(group_);
-  } else if (device_ == 0 && pjrt::has_host_functions(client)) {
-    route_ = route_by_host_functions(group_);
+  } else if (device_ == 0 && pjrt::has_ffi(client)) {
+    route_ = ffi_route(group_);
     is_in_program_ = true;
   } else {
     route_ = route_through_host(group_);
@@ -196,15 +199,22 @@ bool Communicator::prefers_few_calls(const at::Tensor& like) {
   return !is_in_program_;
 }
 
-void Communicator::record(Words key, at::TensorList inputs, at::TensorList outputs,
-                          std::span<const graph::Scalar> scalars,
+void Communicator::record(CacheKey key, at::TensorList inputs, at::TensorList outputs,
+                          std::span<const ir::Scalar> scalars,
                           c10::function_ref<Nodes(const Arrays&)> make) {
   const c10::Device given = (inputs.empty() ? outputs : inputs)[0].device();
-  TORCH_CHECK_VALUE(given == device::xla_device(), "expected tensors on ", device::xla_device(),
+  TORCH_CHECK_VALUE(given == tensor::xla_device(), "expected tensors on ", tensor::xla_device(),
                     ", the current device when the group was made, got them on ", given);
-  const Recording call(inputs, outputs);
+  const CallTensors call(inputs, outputs);
   call.arrays.append_to(key);
-  record_nodes(nodes_.find_or_make(key, [&] { return make(call.arrays); }), call, scalars);
+  key.push_back(serial_);
+  const auto make_primitives = [&] {
+    std::vector<ir::PrimitivePtr> primitives;
+    for (ir::Primitive& node : make(call.arrays))
+      primitives.push_back(intern(std::move(node), key));
+    return primitives;
+  };
+  record_nodes(primitives_.find_or_make(key, make_primitives), call, scalars);
 }
 
 void Communicator::run(Collective collective, at::TensorList inputs, at::TensorList outputs) {
@@ -212,13 +222,13 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
   const char* call = name_of(collective.kind);
   const at::Tensor& like = check_tensors(call, inputs, outputs);
-  collective.dtype = device::to_dtype(like.scalar_type());
+  collective.dtype = tensor::to_dtype(like.scalar_type());
   TORCH_CHECK_VALUE(can_reduce(collective.reduction, collective.dtype), call, ": ReduceOp.",
                     name_of(collective.reduction), " is not defined for ",
                     name_of(collective.dtype));
   check_open();
   if (like.is_xla()) {
-    Words key = {kCollective};
+    CacheKey key = {kCollective};
     collective.append_to(key);
     record(std::move(key), inputs, outputs, {},
            [&](const Arrays& arrays) { return route().collective(collective, arrays); });
@@ -236,8 +246,8 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
 
 void Communicator::barrier() {
   const DeviceScope scope(device_);
-  device::with_torch_errors([] {
-    graph::Runtime::get().cut(graph::Cause::here(graph::Cause::kPeers, "a barrier was called"));
+  tensor::with_torch_errors([] {
+    runtime::Runtime::get().cut(trace::Cause::here(trace::Cause::kPeers, "a barrier was called"));
   });
   run_in_order([group = group_] { group.run(Collective{}, nullptr, nullptr); });
 }
@@ -248,7 +258,7 @@ void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
   const transport::Envelope envelope = envelope_of(check_tensors("send", tensor, {}), tag);
   check_open();
   if (tensor.is_xla()) {
-    const std::array scalars = {graph::Scalar{.bits = tag}};
+    const std::array scalars = {ir::Scalar{.bits = tag}};
     record({kSend, peer, static_cast<int64_t>(envelope.dtype)}, tensor, {}, scalars,
            [&](const Arrays& arrays) { return route().send(peer, envelope.dtype, arrays); });
     return;
@@ -260,7 +270,7 @@ void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
 
 int64_t Communicator::claim(const at::Tensor& tensor, int64_t peer, int64_t tag) {
   envelope_of(check_tensors("recv", {}, tensor), tag);
-  graph::Capture::refuse("receive a message");
+  trace::Capture::refuse("receive a message");
   std::scoped_lock lock(mutex_);
   return claimed_[{peer, tag}]++;
 }
@@ -271,8 +281,8 @@ void Communicator::receive(const at::Tensor& tensor, int64_t peer, int64_t tag, 
   const transport::Envelope envelope = envelope_of(check_tensors("recv", {}, tensor), tag);
   check_open();
   if (tensor.is_xla()) {
-    const std::array scalars = {graph::Scalar{.bits = tag},
-                                graph::Scalar{.bits = number, .moves = true}};
+    const std::array scalars = {ir::Scalar{.bits = tag},
+                                ir::Scalar{.bits = number, .varies = true}};
     record({kReceive, peer, static_cast<int64_t>(envelope.dtype)}, {}, tensor, scalars,
            [&](const Arrays& arrays) { return route().receive(peer, envelope.dtype, arrays); });
     return;
@@ -293,7 +303,7 @@ Dims Communicator::next_numbers(int64_t tag) {
 
 bool Communicator::is_due(int64_t peer, int64_t tag, int64_t number) const {
   const DeviceScope scope(device_);
-  graph::Runtime::get().cut_if_effects_pending();  // The peer may be waiting for this rank first.
+  runtime::Runtime::get().cut_if_effects_pending();  // The peer may be waiting for this rank first.
   return group_.engine.is_due(group_.id, peer, tag, number);
 }
 
@@ -331,16 +341,17 @@ void Communicator::abort(const std::string& reason) const {
 
 void set_ranks_are_threads(bool are_threads) {
   ranks_are_threads = are_threads;
-  failed_thread = -1;
+  failed_device = -1;
 }
 
 void close_all_groups(bool failed) {
   if (is_forked_child()) return;
-  if (failed && ranks_are_threads) failed_thread = current_device;
-  const int first = rank_in_process();
-  const int count = std::max(static_cast<int>(graph::Runtime::of_this_rank().size()), 1);
+  if (failed && ranks_are_threads) failed_device = current_device;
+  std::set<int> devices = {current_device};
+  for (const runtime::Runtime* own : runtime::Runtime::of_this_rank())
+    devices.insert(own->device());
   std::exception_ptr first_error;
-  for (int device = first; device < first + count; ++device) {
+  for (int device : devices) {
     const DeviceScope scope(device);
     if (failed) abort_all_groups("it ended with an exception");
     for (transport::GroupId group : engine_of(device).groups()) {

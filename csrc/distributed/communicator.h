@@ -12,14 +12,16 @@
 #include <mutex>
 
 #include "base/devices.h"
+#include "base/ranks.h"
 #include "distributed/route.h"
+#include "ir/scalar.h"
 
 namespace torch_pjrt::distributed {
 
 class Communicator {
  public:
   // Blocks until every member has called it. Its xla tensors must be on the current device.
-  Communicator(const transport::Membership& membership, const transport::Meeting& meeting);
+  Communicator(const transport::Membership& membership, const transport::Rendezvous& rendezvous);
 
   // How many members, this one included, share this rank's memory.
   int64_t local_size() const { return local_size_; }
@@ -52,8 +54,8 @@ class Communicator {
   // Chosen when the first xla tensor comes, since it takes the plugin to tell.
   Route& route();
   // `key` and the tensors' geometries determine what `make` gives.
-  void record(Words key, at::TensorList inputs, at::TensorList outputs,
-              std::span<const graph::Scalar> scalars, c10::function_ref<Nodes(const Arrays&)> make);
+  void record(CacheKey key, at::TensorList inputs, at::TensorList outputs,
+              std::span<const ir::Scalar> scalars, c10::function_ref<Nodes(const Arrays&)> make);
   void check_open() const;
   Dims next_numbers(int64_t tag);
 
@@ -65,7 +67,9 @@ class Communicator {
   Group group_;
   std::unique_ptr<Route> route_;
   bool is_in_program_ = false;
-  WordCache<Nodes> nodes_;
+  // Tells this group's primitives from those of any other, on any device.
+  int64_t serial_;
+  Cache<std::vector<ir::PrimitivePtr>> primitives_;
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   std::map<std::pair<int64_t, int64_t>, int64_t> claimed_;

@@ -8,20 +8,20 @@
 #include <mutex>
 
 #include "base/process.h"
-#include "device/guard.h"
-#include "device/lowered_op.h"
-#include "device/tensor.h"
-#include "graph/runtime.h"
-#include "graph/storage_templates.h"
+#include "dispatch/lowered_op.h"
 #include "hlo/arrays.h"
+#include "ir/storage_primitives.h"
 #include "pjrt/ffi.h"
+#include "runtime/runtime.h"
+#include "tensor/guard.h"
+#include "tensor/tensor.h"
 
 namespace torch_pjrt::distributed {
 namespace {
 
-using graph::Emission;
 using hlo::Op;
 using hlo::Ops;
+using ir::LoweringContext;
 
 constexpr const char* kPack = "torch_pjrt.pack";
 constexpr const char* kUnpack = "torch_pjrt.unpack";
@@ -30,7 +30,7 @@ constexpr const char* kUnpack = "torch_pjrt.unpack";
 // columns row by row, and zeros fill what it leaves. The configuration of both kernels is the
 // bytes of an element, then each part's width.
 template <typename Copy>
-void for_each_run(const pjrt::HostCall& call, const pjrt::HostArray& packed, Copy copy) {
+void for_each_run(const pjrt::FfiCall& call, const pjrt::FfiArray& packed, Copy copy) {
   const int64_t size = call.config()[0];
   const auto widths = call.config().subspan(1);
   call.in_parallel(packed.dims[0], [&](int64_t row) {
@@ -43,9 +43,9 @@ void for_each_run(const pjrt::HostCall& call, const pjrt::HostArray& packed, Cop
 }
 
 // (flat parts..., optionally the order) -> packed
-void pack(const pjrt::HostCall& call) {
+void pack(const pjrt::FfiCall& call) {
   for_each_run(call, call.result(0), [&](std::byte* run, size_t part, int64_t at, int64_t bytes) {
-    const pjrt::HostArray from = call.operand(part);
+    const pjrt::FfiArray from = call.operand(part);
     const int64_t present = std::clamp<int64_t>(from.dims[0] * call.config()[0] - at, 0, bytes);
     if (present > 0) std::memcpy(run, static_cast<const std::byte*>(from.data) + at, present);
     std::memset(run + present, 0, bytes - present);
@@ -53,7 +53,7 @@ void pack(const pjrt::HostCall& call) {
 }
 
 // packed -> parts...
-void unpack(const pjrt::HostCall& call) {
+void unpack(const pjrt::FfiCall& call) {
   for_each_run(call, call.operand(0), [&](std::byte* run, size_t part, int64_t at, int64_t bytes) {
     std::memcpy(static_cast<std::byte*>(call.result(part).data) + at, run, bytes);
   });
@@ -62,20 +62,20 @@ void unpack(const pjrt::HostCall& call) {
 Dims config_of(DType dtype, Dims widths) {
   static std::once_flag registered;
   std::call_once(registered, [] {
-    pjrt::register_host_function<pack>(graph::Runtime::get().client(), kPack);
-    pjrt::register_host_function<unpack>(graph::Runtime::get().client(), kUnpack);
+    pjrt::register_ffi_function<pack>(runtime::Runtime::get().client(), kPack);
+    pjrt::register_ffi_function<unpack>(runtime::Runtime::get().client(), kUnpack);
   });
   widths.insert(widths.begin(), size_of(dtype));
   return widths;
 }
 
-Op emit_pack(Emission& emission, Ops parts, const Dims& widths, const Type& packed) {
+Op lower_pack(LoweringContext& context, Ops parts, const Dims& widths, const Type& packed) {
   for (Op& part : parts) part = flatten(part);
-  if (emission.builder.host_kernels) {
-    if (emission.order) parts.push_back(emission.order);
+  if (context.builder.target.cpu_kernels) {
+    if (context.order) parts.push_back(context.order);
     return custom_call(parts, {kPack, config_of(packed.dtype, widths), {packed}})[0];
   }
-  const Op zero = hlo::full(emission.builder, {packed.dtype, {}}, 0);
+  const Op zero = hlo::full(context.builder, {packed.dtype, {}}, 0);
   for (size_t i = 0; i < parts.size(); ++i) {
     const int64_t missing = packed.dims[0] * widths[i] - parts[i].type().numel();
     parts[i] = reshape(pad(parts[i], zero, {0}, {missing}), {packed.dims[0], widths[i]});
@@ -83,8 +83,8 @@ Op emit_pack(Emission& emission, Ops parts, const Dims& widths, const Type& pack
   return concatenate(parts, 1);
 }
 
-Ops emit_unpack(const Emission& emission, Op packed, const Dims& widths) {
-  if (emission.builder.host_kernels) {
+Ops lower_unpack(const LoweringContext& context, Op packed, const Dims& widths) {
+  if (context.builder.target.cpu_kernels) {
     hlo::CustomCall call{kUnpack, config_of(packed.type().dtype, widths)};
     for (int64_t width : widths) {
       call.results.push_back({packed.type().dtype, {packed.type().dims[0], width}});
@@ -101,27 +101,27 @@ Ops emit_unpack(const Emission& emission, Op packed, const Dims& widths) {
 }
 
 // `pattern` lacks only its geometries, which with its name must determine all the rest.
-void record(graph::Template pattern, at::TensorList inputs, at::TensorList outputs) {
-  const DeviceScope scope = device::on_device_of(inputs[0]);
-  Words key = {std::ssize(inputs)};
-  append_list(key, pattern.name);
-  const auto places_of = [&](at::TensorList tensors, std::vector<graph::Geometry>& geometries) {
-    std::vector<graph::Place> places;
+void record(ir::Primitive primitive, at::TensorList inputs, at::TensorList outputs) {
+  const DeviceScope scope = tensor::on_device_of(inputs[0]);
+  CacheKey key = {std::ssize(inputs)};
+  append_list(key, primitive.name);
+  const auto places_of = [&](at::TensorList tensors, std::vector<ir::Geometry>& geometries) {
+    std::vector<trace::Place> places;
     for (const at::Tensor& tensor : tensors) {
-      TORCH_CHECK(tensor.is_xla(), pattern.name, ": expected xla tensors, got one on ",
+      TORCH_CHECK(tensor.is_xla(), primitive.name, ": expected xla tensors, got one on ",
                   tensor.device());
-      geometries.push_back(device::geometry_of(tensor));
+      geometries.push_back(tensor::geometry_of(tensor));
       geometries.back().append_to(key);
-      places.push_back(device::place_of(tensor, geometries.back()));
+      places.push_back(tensor::place_of(tensor, geometries.back()));
     }
     return places;
   };
-  const std::vector<graph::Place> operands = places_of(inputs, pattern.operands);
-  const std::vector<graph::Place> results = places_of(outputs, pattern.results);
-  struct Cache : WordCache<graph::TemplatePtr> {};
-  const graph::TemplatePtr shared = immortal<Cache>().find_or_make(
-      key, [&] { return std::make_shared<const graph::Template>(std::move(pattern)); });
-  device::record_node(shared, operands, {}, results);
+  const std::vector<trace::Place> operands = places_of(inputs, primitive.operands);
+  const std::vector<trace::Place> results = places_of(outputs, primitive.results);
+  static const NoDestructor<Cache<ir::PrimitivePtr>> known;
+  const ir::PrimitivePtr shared =
+      known->find_or_make(key, [&] { return intern(std::move(primitive)); });
+  dispatch::record_node(shared, operands, {}, results);
 }
 
 // Checks that `packed` is a matrix with exactly these columns.
@@ -144,11 +144,11 @@ void record_pack(const char* op, at::TensorList tensors, const at::Tensor& packe
   }
   check_columns(op, packed, widths);
   if (parts.empty()) return;
-  const Type type = device::geometry_of(packed).type();
-  const auto emit = [=](Emission& emission, const Ops& operands, const Ops&) {
-    return Ops{emit_pack(emission, operands, widths, type)};
+  const Type type = tensor::geometry_of(packed).type();
+  const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops&) {
+    return Ops{lower_pack(context, operands, widths, type)};
   };
-  record({.name = "pack", .emit = emit}, parts, packed);
+  record({.name = "pack", .lower = lower}, parts, packed);
 }
 
 std::tuple<at::Tensor, at::Tensor> all_gather_copy_in(at::TensorList shards,
@@ -182,17 +182,17 @@ void split_with_sizes_copy(const at::Tensor& packed, at::IntArrayRef /*sizes*/, 
   }
   if (parts.empty()) return;
   check_columns("split_with_sizes_copy", packed, widths);
-  const auto emit = [=](Emission& emission, const Ops& operands, const Ops&) {
-    return emit_unpack(emission, operands[0], widths);
+  const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops&) {
+    return lower_unpack(context, operands[0], widths);
   };
-  record({.name = "unpack", .emit = emit}, packed, parts);
+  record({.name = "unpack", .lower = lower}, packed, parts);
 }
 
-Ops emit_hold(Emission& emission, Ops operands, const Ops& /*scalars*/) {
-  if (emission.order && emission.builder.host_kernels) {
-    operands.insert(operands.begin(), emission.order);
-    emission.order =
-        custom_call(operands, {graph::kFenceFunction, {}, {emission.order.type()}, {{0, 0}}})[0];
+Ops lower_hold(LoweringContext& context, Ops operands, const Ops& /*scalars*/) {
+  if (context.order && context.builder.target.cpu_kernels) {
+    operands.insert(operands.begin(), context.order);
+    context.order =
+        custom_call(operands, {ir::kFenceFunction, {}, {context.order.type()}, {{0, 0}}})[0];
   }
   return {};
 }
@@ -208,7 +208,9 @@ void hold_collectives_for(at::TensorList tensors) {
         tensor.as_strided({tensor.is_non_overlapping_and_dense() ? tensor.numel() : 1}, {1}));
   }
   if (stored.empty()) return;
-  record({.name = "hold_collectives", .emit = emit_hold, .abandon = [](const std::string&) {}},
+  record({.name = "hold_collectives",
+          .lower = lower_hold,
+          .effect = ir::Effect{[](const std::string&) {}}},
          stored, {});
 }
 

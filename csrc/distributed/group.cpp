@@ -7,8 +7,9 @@ namespace torch_pjrt::distributed {
 
 transport::Engine& engine_of(int device) {
   static std::mutex mutex;
+  static const NoDestructor<std::map<int, transport::Engine>> engines;
   std::scoped_lock lock(mutex);
-  return immortal<std::map<int, transport::Engine>>()[device];
+  return (*engines)[device];
 }
 
 void Group::run(const transport::Collective& collective, const void* input, void* output) const {

@@ -16,8 +16,8 @@ class HostRoute : public Route {
   using Pack = std::function<hlo::Op(hlo::Builder&, const hlo::Ops&)>;
   using Unpack = std::function<hlo::Ops(hlo::Op, const Parts&)>;
 
-  // `middle` runs alone, from one array to one array, and may lack either.
-  Nodes around(graph::Template middle, const Arrays& arrays, Pack pack, Unpack unpack) const;
+  // `middle` is standalone, from one array to one array, and may lack either.
+  Nodes around(ir::Primitive middle, const Arrays& arrays, Pack pack, Unpack unpack) const;
   const Group& group() const { return group_; }
 
  private:

@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "graph/views.h"
 #include "hlo/arrays.h"
 #include "hlo/elementwise.h"
+#include "ir/views.h"
 
 namespace torch_pjrt::distributed {
 namespace {
 
-using graph::reinterpret;
 using hlo::Op;
 using hlo::Ops;
+using ir::reinterpret;
 using transport::Kind;
 using transport::Reduction;
 
@@ -137,16 +137,16 @@ Op NativeForm::pack(hlo::Builder& builder, const Ops& parts) const {
 Op NativeForm::exchange(Op sent, const Dims& replicas) const {
   hlo::Builder& builder = sent.builder();
   const Type result = received_type(sent.numel() / std::ssize(sent_));
-  const std::string groups =
-      cat("replica_groups = dense<[[", join(replicas), "]]> : tensor<1x", replicas.size(), "xi64>");
+  const std::string groups = str_cat("replica_groups = dense<[[", join(replicas), "]]> : tensor<1x",
+                                     replicas.size(), "xi64>");
   if (primitive_ == Primitive::kAllGather) {
     return builder.emit("stablehlo.all_gather", {sent}, result,
                         groups + ", all_gather_dim = 0 : i64");
   }
   if (primitive_ == Primitive::kAllToAll) {
     return builder.emit("stablehlo.all_to_all", {sent}, result,
-                        cat(groups, ", split_dimension = 0 : i64, concat_dimension = 0 : i64, ",
-                            "split_count = ", ranks_, " : i64"));
+                        str_cat(groups, ", split_dimension = 0 : i64, concat_dimension = 0 : i64, ",
+                                "split_count = ", ranks_, " : i64"));
   }
   const std::string reduction = builder.region({{wire_, {}}, {wire_, {}}}, [&](const Ops& pair) {
     return Ops{combine(collective_.reduction, pair[0], pair[1])};

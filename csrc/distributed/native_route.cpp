@@ -6,12 +6,11 @@
 #include <array>
 #include <mutex>
 
+#include "base/metrics.h"
 #include "base/process.h"
 #include "base/timeline.h"
 #include "distributed/host_route.h"
 #include "distributed/native_form.h"
-#include "graph/compiler.h"
-#include "graph/metrics.h"
 
 namespace torch_pjrt::distributed {
 namespace {
@@ -19,14 +18,14 @@ namespace {
 using hlo::Op;
 using hlo::Ops;
 using transport::Collective;
-using Program = std::shared_ptr<const pjrt::Executable>;
+using SharedExecutable = std::shared_ptr<const pjrt::Executable>;
 
 // Members in one process must run the very same executable, which is how its replicas know each
 // other. The one that asks first compiles it.
 class SharedPrograms {
  public:
-  Program find_or_compile(const graph::Compiler& compiler, const Dims& devices,
-                          const std::string& text) {
+  SharedExecutable find_or_compile(const ir::StandaloneCall& call, const Dims& devices,
+                                   const std::string& text) {
     std::unique_lock lock(mutex_);
     std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
     std::weak_ptr<Entry>& known = entries_[{devices, text}];
@@ -36,8 +35,8 @@ class SharedPrograms {
     std::scoped_lock compiling(entry->mutex);
     if (!entry->executable) {
       const ScopedSpan span(Row::kDevice, "compile");
-      entry->executable = compiler.client.compile_for(devices, text, compiler.options.overrides);
-      ++graph::counter("CollectivesCompiled");
+      entry->executable = call.client.compile_for(devices, text, call.compile_options);
+      ++counter("CollectivesCompiled");
     }
     return {entry, &entry->executable};
   }
@@ -52,11 +51,12 @@ class SharedPrograms {
   std::map<std::pair<Dims, std::string>, std::weak_ptr<Entry>> entries_;
 };
 
-Program compile(const graph::Compiler& compiler, const Dims& devices, const Type& operand,
-                const std::function<Op(Op)>& body) {
+SharedExecutable compile_replicas(const ir::StandaloneCall& call, const Dims& devices,
+                                  const Type& operand, const std::function<Op(Op)>& body) {
   hlo::Builder builder;
   const Op result = body(builder.parameter(operand));
-  return immortal<SharedPrograms>().find_or_compile(compiler, devices, builder.finish({result}));
+  static const NoDestructor<SharedPrograms> programs;
+  return programs->find_or_compile(call, devices, builder.finish({result}));
 }
 
 // What a node does when it runs. Only the launcher uses it.
@@ -70,11 +70,11 @@ class Exchange {
     announcement_.is_announcement = true;
   }
 
-  pjrt::Buffer operator()(const graph::Alone& call) {
-    static graph::Counter& count = graph::counter("NativeCollectives");
-    const pjrt::Client& client = call.compiler.client;
+  pjrt::Buffer operator()(const ir::StandaloneCall& call) {
+    static Counter& count = counter("NativeCollectives");
+    const pjrt::Client& client = call.client;
     const int64_t width = agree_on_width(client);
-    const Programs& programs = programs_for(call.compiler, width);
+    const Programs& programs = programs_for(call, width);
     client.memory().require(form_.received_type(width).bytes());
     const pjrt::Buffer widened =
         programs.widen ? resize(client, programs.widen, *call.operand) : nullptr;
@@ -89,13 +89,13 @@ class Exchange {
 
  private:
   struct Programs {
-    Program exchange;
+    SharedExecutable exchange;
     // For a rank whose rows are narrower than another's.
-    Program widen;
-    Program narrow;
+    SharedExecutable widen;
+    SharedExecutable narrow;
   };
 
-  static pjrt::Buffer resize(const pjrt::Client& client, const Program& program,
+  static pjrt::Buffer resize(const pjrt::Client& client, const SharedExecutable& program,
                              const pjrt::Buffer& rows) {
     PJRT_Buffer* const operand = rows.get();
     return std::move(client.execute(*program, {&operand, 1}, 1)[0]);
@@ -123,18 +123,18 @@ class Exchange {
     return width;
   }
 
-  const Programs& programs_for(const graph::Compiler& compiler, int64_t width) {
+  const Programs& programs_for(const ir::StandaloneCall& call, int64_t width) {
     constexpr size_t kMostWidths = 16;
     if (const auto found = by_width_.find(width); found != by_width_.end()) return found->second;
-    Programs programs{compile(compiler, *devices_, form_.sent_type(width), [&](Op rows) {
+    Programs programs{compile_replicas(call, *devices_, form_.sent_type(width), [&](Op rows) {
       return form_.exchange(rows, range(0, std::ssize(*devices_)));
     })};
     if (const int64_t own = form_.width(); own != width) {
-      const Dims here = {compiler.client.id()};
-      programs.widen = compile(compiler, here, form_.sent_type(own),
-                               [&](Op rows) { return form_.with_width(rows, width); });
-      programs.narrow = compile(compiler, here, form_.received_type(width),
-                                [&](Op rows) { return form_.with_width(rows, own); });
+      const Dims here = {call.client.id()};
+      programs.widen = compile_replicas(call, here, form_.sent_type(own),
+                                        [&](Op rows) { return form_.with_width(rows, width); });
+      programs.narrow = compile_replicas(call, here, form_.received_type(width),
+                                         [&](Op rows) { return form_.with_width(rows, own); });
     }
     if (by_width_.size() == kMostWidths) by_width_.clear();
     return by_width_[width] = std::move(programs);
@@ -153,17 +153,17 @@ class NativeRoute final : public HostRoute {
 
   Nodes collective(const Collective& collective, const Arrays& arrays) override {
     const NativeForm form(collective, group().rank, std::ssize(group().members));
-    graph::Template middle{
-        .name = name_of(collective.kind),
-        .operands = {graph::Geometry::contiguous(form.sent_type(form.width()))},
-        .results = {graph::Geometry::contiguous(form.received_type(form.width()))},
-        .emit = [form, members = group().members](graph::Emission& emission, const Ops& rows,
-                                                  const Ops&) {
-          if (emission.builder.portable) form.check_portable();
-          return Ops{form.exchange(rows[0], members)};
-        }};
-    middle.run_alone = [exchange = std::make_shared<Exchange>(group(), collective, form, devices_)](
-                           const graph::Alone& call) { return (*exchange)(call); };
+    ir::Primitive middle{.name = name_of(collective.kind),
+                         .operands = {ir::Geometry::contiguous(form.sent_type(form.width()))},
+                         .results = {ir::Geometry::contiguous(form.received_type(form.width()))},
+                         .lower = [form, members = group().members](ir::LoweringContext& context,
+                                                                    const Ops& rows, const Ops&) {
+                           if (context.builder.target.portable) form.check_portable();
+                           return Ops{form.exchange(rows[0], members)};
+                         }};
+    middle.run_standalone = [exchange =
+                                 std::make_shared<Exchange>(group(), collective, form, devices_)](
+                                const ir::StandaloneCall& call) { return (*exchange)(call); };
     return around(std::move(middle), arrays, std::bind_front(&NativeForm::pack, form),
                   std::bind_front(&NativeForm::unpack, form));
   }

@@ -3,13 +3,13 @@
 
 #include "distributed/arrays.h"
 #include "distributed/group.h"
-#include "graph/template.h"
+#include "ir/primitive.h"
 
 namespace torch_pjrt::distributed {
 
 // A call as nodes. The first has the call's operands and the last its results; each other one
 // takes the one array that the node before it gives. Just one has the effect, and the scalars.
-using Nodes = std::vector<graph::TemplatePtr>;
+using Nodes = std::vector<ir::Primitive>;
 
 class Route {
  public:
@@ -23,7 +23,7 @@ class Route {
 };
 
 // Inside the program, as calls through the FFI into the transport. For the first device only.
-std::unique_ptr<Route> route_by_host_functions(const Group& group);
+std::unique_ptr<Route> ffi_route(const Group& group);
 // Between stages: to the host, through the transport, and back. Any plugin can do that.
 std::unique_ptr<Route> route_through_host(const Group& group);
 // Between stages, as the plugin's own collectives. Messages go through the host.

@@ -10,9 +10,7 @@
 namespace torch_pjrt::distributed {
 namespace {
 
-struct WorldGroupFinder {
-  std::function<std::string()> find;
-};
+const NoDestructor<std::function<std::string()>> kFindWorldGroup;
 
 bool means_all_ranks(const std::string& name) {
   if (!name.empty() && name != "default") return false;
@@ -28,7 +26,7 @@ bool means_all_ranks(const std::string& name) {
 void run_on_named_group(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue& group = stack->back();
   if (group.isString() && means_all_ranks(group.toStringRef())) {
-    group = immortal<WorldGroupFinder>().find();
+    group = (*kFindWorldGroup)();
   }
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
 }
@@ -36,7 +34,7 @@ void run_on_named_group(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 }  // namespace
 
 void set_world_group_finder(std::function<std::string()> find) {
-  immortal<WorldGroupFinder>().find = std::move(find);
+  *kFindWorldGroup = std::move(find);
 }
 
 TORCH_LIBRARY_IMPL(_c10d_functional, XLA, library) {

@@ -20,7 +20,7 @@ const char* truth(bool value) { return value ? "true" : "false"; }
 // XLA expands calls of these names itself, on every backend.
 Ops builtin(std::string_view name, const Ops& operands, const std::vector<Type>& results) {
   return operands[0].builder().emit_many("stablehlo.custom_call", operands, results,
-                                         cat("call_target_name = \"", name, '"'));
+                                         str_cat("call_target_name = \"", name, '"'));
 }
 
 }  // namespace
@@ -78,16 +78,16 @@ Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {
   Builder& builder = arrays.at(0).builder();
   return builder.emit_many(
       "stablehlo.sort", arrays, types_of(arrays),
-      cat("dimension = ", axis, " : i64, is_stable = true"),
+      str_cat("dimension = ", axis, " : i64, is_stable = true"),
       builder.region(pairs, [&](const Ops& pair) { return Ops{precedes(pair[0], pair[1])}; }));
 }
 
 Ops top_k(Op x, int64_t k) {
-  if (x.builder().portable) return expand_top_k(x, k);
+  if (x.builder().target.portable) return expand_top_k(x, k);
   Dims dims = x.dims();
   dims.back() = k;
   return x.builder().emit_many("chlo.top_k", {x}, {{x.dtype(), dims}, {DType::kI32, dims}},
-                               cat("k = ", k, " : i64"));
+                               str_cat("k = ", k, " : i64"));
 }
 
 Op fft(Op x, std::string_view kind, int64_t length) {
@@ -95,9 +95,9 @@ Op fft(Op x, std::string_view kind, int64_t length) {
   type.dims.back() = kind == "RFFT" ? length / 2 + 1 : length;
   if (kind == "RFFT") type.dtype = x.dtype() == DType::kF32 ? DType::kC64 : DType::kC128;
   if (kind == "IRFFT") type.dtype = real_of(x.dtype());
-  return x.builder().emit(
-      "stablehlo.fft", {x}, type,
-      cat("fft_type = #stablehlo<fft_type ", kind, ">, fft_length = ", array_attribute({length})));
+  return x.builder().emit("stablehlo.fft", {x}, type,
+                          str_cat("fft_type = #stablehlo<fft_type ", kind,
+                                  ">, fft_length = ", array_attribute({length})));
 }
 
 Op lower_cholesky(Op a) {
@@ -110,10 +110,10 @@ Op triangular_solve(Op a, Op b, bool lower, bool unit_diagonal) {
   a = broadcast_to(a, joined(batch, {a.dim(-2), a.dim(-1)}));
   b = broadcast_to(b, joined(batch, {b.dim(-2), b.dim(-1)}));
   if (b.numel() == 0) return b;
-  return a.builder().emit(
-      "stablehlo.triangular_solve", {a, b}, b.type(),
-      cat("left_side = true, lower = ", truth(lower), ", unit_diagonal = ", truth(unit_diagonal),
-          ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
+  return a.builder().emit("stablehlo.triangular_solve", {a, b}, b.type(),
+                          str_cat("left_side = true, lower = ", truth(lower),
+                                  ", unit_diagonal = ", truth(unit_diagonal),
+                                  ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
 }
 
 Ops householder_factors(Op a) {

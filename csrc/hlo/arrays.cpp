@@ -45,10 +45,10 @@ int64_t window_count(const Window& window, int64_t axis, int64_t input, int64_t 
 
 std::string strides_and_padding(const Window& window) {
   const std::string pairs = join(range(0, std::ssize(window.low)), ", ", [&](int64_t axis) {
-    return cat('[', window.low[axis], ", ", window.high[axis], ']');
+    return str_cat('[', window.low[axis], ", ", window.high[axis], ']');
   });
-  return cat("window_strides = ", array_attribute(window.strides), ", padding = dense<[", pairs,
-             "]> : tensor<", window.low.size(), "x2xi64>");
+  return str_cat("window_strides = ", array_attribute(window.strides), ", padding = dense<[", pairs,
+                 "]> : tensor<", window.low.size(), "x2xi64>");
 }
 
 // Such as "[b, f, 0, 1]".
@@ -69,8 +69,8 @@ DType unsigned_of_size(int64_t bytes) {
 std::string row_major_layout(const Type& type) {
   Dims minor_to_major = range(0, type.rank());
   std::ranges::reverse(minor_to_major);
-  return cat("dense<", type.rank() == 0 ? "" : '[' + join(minor_to_major) + ']', "> : tensor<",
-             type.rank(), "xindex>");
+  return str_cat("dense<", type.rank() == 0 ? "" : '[' + join(minor_to_major) + ']', "> : tensor<",
+                 type.rank(), "xindex>");
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ Op full(Builder& builder, const Type& type, double value) {
 }
 
 Op iota(Builder& builder, const Type& type, int64_t axis) {
-  return builder.emit("stablehlo.iota", {}, type, cat("iota_dimension = ", axis, " : i64"));
+  return builder.emit("stablehlo.iota", {}, type, str_cat("iota_dimension = ", axis, " : i64"));
 }
 
 Dims broadcast_dims(const Dims& a, const Dims& b) {
@@ -98,7 +98,7 @@ Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes) {
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     if (axes.at(axis) < 0 || (x.dim(axis) != 1 && x.dim(axis) != dims.at(axes[axis]))) {
       throw std::invalid_argument(
-          cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
+          str_cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
     }
   }
   return x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
@@ -112,7 +112,8 @@ Op broadcast_to(Op x, const Dims& dims) {
 Op reshape(Op x, const Dims& dims) {
   if (x.dims() == dims) return x;
   if (x.numel() != product(dims)) {
-    throw std::invalid_argument(cat("cannot reshape [", join(x.dims()), "] to [", join(dims), "]"));
+    throw std::invalid_argument(
+        str_cat("cannot reshape [", join(x.dims()), "] to [", join(dims), "]"));
   }
   if (const std::optional<Origin> origin = x.origin(); origin && origin->permutation.empty())
     return reshape(origin->source, dims);
@@ -154,7 +155,7 @@ Op concatenate(const Ops& parts, int64_t axis) {
   type.dims.at(axis) = 0;
   for (Op part : parts) type.dims[axis] += part.dim(axis);
   return parts[0].builder().emit("stablehlo.concatenate", parts, type,
-                                 cat("dimension = ", axis, " : i64"));
+                                 str_cat("dimension = ", axis, " : i64"));
 }
 
 Op slice(Op x, const Dims& starts, const Dims& limits, Dims strides) {
@@ -165,8 +166,9 @@ Op slice(Op x, const Dims& starts, const Dims& limits, Dims strides) {
   }
   if (dims == x.dims()) return x;
   return x.builder().emit("stablehlo.slice", {x}, {x.dtype(), dims},
-                          cat("start_indices = ", array_attribute(starts), ", limit_indices = ",
-                              array_attribute(limits), ", strides = ", array_attribute(strides)));
+                          str_cat("start_indices = ", array_attribute(starts),
+                                  ", limit_indices = ", array_attribute(limits),
+                                  ", strides = ", array_attribute(strides)));
 }
 
 Op slice_axis(Op x, int64_t axis, int64_t start, int64_t length) {
@@ -186,9 +188,9 @@ Op pad(Op x, Op filler, const Dims& low, const Dims& high, Dims interior) {
     dims.push_back(low[i] + dilated(x.dim(i), interior[i] + 1) + high[i]);
   }
   return x.builder().emit("stablehlo.pad", {x, filler}, {x.dtype(), dims},
-                          cat("edge_padding_low = ", array_attribute(low),
-                              ", edge_padding_high = ", array_attribute(high),
-                              ", interior_padding = ", array_attribute(interior)));
+                          str_cat("edge_padding_low = ", array_attribute(low),
+                                  ", edge_padding_high = ", array_attribute(high),
+                                  ", interior_padding = ", array_attribute(interior)));
 }
 
 Op dynamic_slice(Op x, const Ops& starts, const Dims& sizes) {
@@ -237,10 +239,10 @@ Op gather(Op x, Op indices) {
   const std::string leading = join(range(0, indexed));
   return x.builder().emit(
       "stablehlo.gather", {x, indices}, type,
-      cat("dimension_numbers = #stablehlo.gather<offset_dims = [", join(range(batch, type.rank())),
-          "], collapsed_slice_dims = [", leading, "], start_index_map = [", leading,
-          "], index_vector_dim = ", batch,
-          ">, slice_sizes = ", array_attribute(joined(Dims(indexed, 1), rest))));
+      str_cat("dimension_numbers = #stablehlo.gather<offset_dims = [",
+              join(range(batch, type.rank())), "], collapsed_slice_dims = [", leading,
+              "], start_index_map = [", leading, "], index_vector_dim = ", batch,
+              ">, slice_sizes = ", array_attribute(joined(Dims(indexed, 1), rest))));
 }
 
 Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
@@ -249,9 +251,9 @@ Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
   const std::string leading = join(range(0, indices.dim(-1)));
   return x.builder().emit(
       "stablehlo.scatter", {x, indices, updates}, x.type(),
-      cat("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [",
-          join(range(batch, updates.rank())), "], inserted_window_dims = [", leading,
-          "], scatter_dims_to_operand_dims = [", leading, "], index_vector_dim = ", batch, ">"),
+      str_cat("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [",
+              join(range(batch, updates.rank())), "], inserted_window_dims = [", leading,
+              "], scatter_dims_to_operand_dims = [", leading, "], index_vector_dim = ", batch, ">"),
       x.builder().region({{x.dtype(), {}}, {x.dtype(), {}}},
                          [&](const Ops& pair) { return Ops{combine(pair[0], pair[1])}; }));
 }
@@ -296,9 +298,9 @@ Ops reduce_window(const Ops& arrays, const Ops& identities, const Dims& sizes, W
   }
   return emit_reduction(
       "stablehlo.reduce_window", arrays, identities, dims,
-      cat("window_dimensions = ", array_attribute(sizes), ", ", strides_and_padding(window),
-          ", base_dilations = ", array_attribute(window.input_dilation),
-          ", window_dilations = ", array_attribute(window.window_dilation)),
+      str_cat("window_dimensions = ", array_attribute(sizes), ", ", strides_and_padding(window),
+              ", base_dilations = ", array_attribute(window.input_dilation),
+              ", window_dilations = ", array_attribute(window.window_dilation)),
       combine);
 }
 
@@ -309,18 +311,18 @@ Op sum_window(Op x, const Dims& sizes, const Window& window) {
 
 Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, const Dims& batch) {
   if (a.dtype() != b.dtype()) {
-    throw std::invalid_argument(cat("expected factors of one dtype, got ", name_of(a.dtype()),
-                                    " and ", name_of(b.dtype())));
+    throw std::invalid_argument(str_cat("expected factors of one dtype, got ", name_of(a.dtype()),
+                                        " and ", name_of(b.dtype())));
   }
   const Dims a_free = pick(a.dims(), other_axes(a.rank(), joined(batch, a_contracted)));
   const Dims b_free = pick(b.dims(), other_axes(b.rank(), joined(batch, b_contracted)));
   return a.builder().emit(
       "stablehlo.dot_general", {a, b},
       {math_type_of(a.dtype()), joined(joined(pick(a.dims(), batch), a_free), b_free)},
-      cat("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [", join(batch),
-          "], rhs_batching_dimensions = [", join(batch), "], lhs_contracting_dimensions = [",
-          join(a_contracted), "], rhs_contracting_dimensions = [", join(b_contracted), "]>, ",
-          kFullPrecision));
+      str_cat("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [", join(batch),
+              "], rhs_batching_dimensions = [", join(batch), "], lhs_contracting_dimensions = [",
+              join(a_contracted), "], rhs_contracting_dimensions = [", join(b_contracted), "]>, ",
+              kFullPrecision));
 }
 
 Op convolution(Op x, Op kernel, Convolution how) {
@@ -338,13 +340,13 @@ Op convolution(Op x, Op kernel, Convolution how) {
   }
   return x.builder().emit(
       "stablehlo.convolution", {x, kernel}, {x.dtype(), dims},
-      cat("dimension_numbers = #stablehlo.conv<", layout_of(how.input, rank, "b", "f"), "x",
-          layout_of(how.kernel, rank, "o", "i"), "->", layout_of(how.output, rank, "b", "f"), ">, ",
-          strides_and_padding(how.window),
-          ", lhs_dilation = ", array_attribute(how.window.input_dilation),
-          ", rhs_dilation = ", array_attribute(how.window.window_dilation),
-          ", feature_group_count = ", how.feature_groups,
-          " : i64, batch_group_count = ", how.batch_groups, " : i64, ", kFullPrecision));
+      str_cat("dimension_numbers = #stablehlo.conv<", layout_of(how.input, rank, "b", "f"), "x",
+              layout_of(how.kernel, rank, "o", "i"), "->", layout_of(how.output, rank, "b", "f"),
+              ">, ", strides_and_padding(how.window),
+              ", lhs_dilation = ", array_attribute(how.window.input_dilation),
+              ", rhs_dilation = ", array_attribute(how.window.window_dilation),
+              ", feature_group_count = ", how.feature_groups,
+              " : i64, batch_group_count = ", how.batch_groups, " : i64, ", kFullPrecision));
 }
 
 Ops custom_call(const Ops& operands, const CustomCall& call) {
@@ -352,18 +354,18 @@ Ops custom_call(const Ops& operands, const CustomCall& call) {
   kernel_bytes = std::max(kernel_bytes, call.workspace_bytes);
   const std::string aliases =
       join(call.operand_to_result_aliases, ", ", [&](std::pair<int, int> alias) {
-        return cat("#stablehlo.output_operand_alias<output_tuple_indices = [",
-                   call.results.size() == 1 ? "" : std::to_string(alias.second),
-                   "], operand_index = ", alias.first, ", operand_tuple_indices = []>");
+        return str_cat("#stablehlo.output_operand_alias<output_tuple_indices = [",
+                       call.results.size() == 1 ? "" : std::to_string(alias.second),
+                       "], operand_index = ", alias.first, ", operand_tuple_indices = []>");
       });
   return operands.at(0).builder().emit_many(
       "stablehlo.custom_call", operands, call.results,
-      cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
-          call.config.empty() ? "" : "config = " + array_attribute(call.config),
-          "}, has_side_effect = ", call.has_side_effect ? "true" : "false",
-          ", output_operand_aliases = [", aliases, "], operand_layouts = [",
-          join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
-          "], result_layouts = [", join(call.results, ", ", row_major_layout), "]"));
+      str_cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
+              call.config.empty() ? "" : "config = " + array_attribute(call.config),
+              "}, has_side_effect = ", call.has_side_effect ? "true" : "false",
+              ", output_operand_aliases = [", aliases, "], operand_layouts = [",
+              join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
+              "], result_layouts = [", join(call.results, ", ", row_major_layout), "]"));
 }
 
 }  // namespace torch_pjrt::hlo

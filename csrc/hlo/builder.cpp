@@ -34,7 +34,7 @@ std::string declaration_of(Op op) { return op.name() + ": " + text_of(op.type())
 
 template <typename Bits, typename Float>
 std::string float_literal(Float value) {
-  if (!std::isfinite(value)) return cat("0x", std::hex, std::bit_cast<Bits>(value));
+  if (!std::isfinite(value)) return str_cat("0x", std::hex, std::bit_cast<Bits>(value));
   std::array<char, 32> digits{};
   const auto written = std::to_chars(digits.begin(), digits.end(), value,
                                      std::chars_format::scientific, sizeof(Float) == 4 ? 8 : 16);
@@ -86,7 +86,7 @@ Op Builder::define(const Type& type) {
 Op Builder::parameter(const Type& type, std::optional<size_t> donated_to) {
   const Op op = define(type);
   parameters_.push_back(declaration_of(op));
-  if (donated_to) parameters_.back() += cat(" {tf.aliasing_output = ", *donated_to, " : i32}");
+  if (donated_to) parameters_.back() += str_cat(" {tf.aliasing_output = ", *donated_to, " : i32}");
   return op;
 }
 
@@ -161,7 +161,7 @@ std::string Builder::region(const std::vector<Type>& parameters,
 }
 
 Op Builder::unknown_zero(DType dtype) {
-  if (!for_cpu || is_in_closed_region_) return {};
+  if (!target.is_xla_cpu || is_in_closed_region_) return {};
   Op& zero = unknown_zeros_[dtype];
   if (!zero) {
     body_.swap(prologue_);
@@ -172,14 +172,16 @@ Op Builder::unknown_zero(DType dtype) {
 }
 
 void Builder::locate(std::string_view op, std::string_view file, int line) {
-  const std::string place = file.empty() ? "" : cat('(', string_literal(file), ':', line, ":0)");
-  location_ = cat(" loc(", string_literal(op), place, ')');
+  const std::string place =
+      file.empty() ? "" : str_cat('(', string_literal(file), ':', line, ":0)");
+  location_ = str_cat(" loc(", string_literal(op), place, ')');
 }
 
 std::string Builder::finish(const Ops& results) const {
-  return cat("module @torch_pjrt {\n  func.func @main(", join(parameters_, ", ", std::identity()),
-             ") -> (", spelled_types(results), ") {\n", prologue_, body_, "    \"func.return\"(",
-             names_of(results), ") : (", spelled_types(results), ") -> ()\n  }\n}\n");
+  return str_cat("module @torch_pjrt {\n  func.func @main(",
+                 join(parameters_, ", ", std::identity()), ") -> (", spelled_types(results),
+                 ") {\n", prologue_, body_, "    \"func.return\"(", names_of(results), ") : (",
+                 spelled_types(results), ") -> ()\n  }\n}\n");
 }
 
 std::string array_attribute(const Dims& values) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/type.h"
+#include "hlo/target.h"
 
 namespace torch_pjrt::hlo {
 
@@ -54,6 +55,8 @@ struct Origin {
 
 class Builder {
  public:
+  explicit Builder(Target target = {}) : target(target) {}
+
   // With `donated_to`, that result is written into this parameter's buffer.
   Op parameter(const Type& type, std::optional<size_t> donated_to = std::nullopt);
   Op integer(int64_t value, DType dtype = DType::kI64);
@@ -79,12 +82,7 @@ class Builder {
 
   std::string finish(const Ops& results) const;
 
-  // Whether the function may call the tuned CPU kernels.
-  bool host_kernels = false;
-  // Whether it must be StableHLO alone: no CHLO, and no call into this library.
-  bool portable = false;
-  // Whether XLA's CPU backend will compile it.
-  bool for_cpu = false;
+  const Target target;
   // The largest CustomCall::workspace_bytes so far.
   int64_t kernel_bytes = 0;
 

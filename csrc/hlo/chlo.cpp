@@ -190,7 +190,8 @@ Op expand_chlo(std::string_view name, const Ops& operands) {
     if (name == "chlo.zeta") return convert(zeta(widened(0), widened(1)), dtype);
     if (functions().contains(name)) return convert(functions().at(name)(widened(0)), dtype);
   }
-  throw std::invalid_argument(cat(name, " of ", name_of(dtype), " has no portable StableHLO form"));
+  throw std::invalid_argument(
+      str_cat(name, " of ", name_of(dtype), " has no portable StableHLO form"));
 }
 
 Ops expand_top_k(Op x, int64_t k) {

@@ -24,8 +24,8 @@ std::pair<Op, Op> align(std::string_view name, Term a, Term b) {
   if (!a.op) a.op = b.op.builder().real(a.number, b.op.dtype());
   if (!b.op) b.op = a.op.builder().real(b.number, a.op.dtype());
   if (a.op.dtype() != b.op.dtype()) {
-    throw std::invalid_argument(cat(name, " expected operands of one dtype, got ",
-                                    name_of(a.op.dtype()), " and ", name_of(b.op.dtype())));
+    throw std::invalid_argument(str_cat(name, " expected operands of one dtype, got ",
+                                        name_of(a.op.dtype()), " and ", name_of(b.op.dtype())));
   }
   const Dims dims = broadcast_dims(a.op.dims(), b.op.dims());
   return {broadcast_to(a.op, dims), broadcast_to(b.op, dims)};
@@ -38,7 +38,7 @@ Op compare(std::string_view direction, Term a, Term b) {
       is_signed_integer(left.dtype()) ? ", compare_type = #stablehlo<comparison_type SIGNED>" : "";
   return left.builder().emit(
       "stablehlo.compare", {left, right}, {DType::kBool, left.dims()},
-      cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">", type));
+      str_cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">", type));
 }
 
 Op to_real(std::string_view name, Op x) {
@@ -55,7 +55,7 @@ bool is_elementary(std::string_view name) {
 
 Op elementwise(std::string_view name, Ops operands) {
   Builder& builder = operands[0].builder();
-  if (builder.portable && name.starts_with("chlo.")) return expand_chlo(name, operands);
+  if (builder.target.portable && name.starts_with("chlo.")) return expand_chlo(name, operands);
   if (!is_elementary(name)) return builder.emit(name, operands, operands[0].type());
   for (Op& operand : operands) operand = unknown_to_llvm(operand);
   return rounded_once(builder.emit(name, operands, operands[0].type()));
@@ -78,7 +78,7 @@ Op binary(std::string_view name, Term a, Term b) {
 
 Op operator*(Term a, Term b) {
   const auto [x, y] = align("stablehlo.multiply", a, b);
-  if (is_complex(x.dtype()) && x.builder().for_cpu) {
+  if (is_complex(x.dtype()) && x.builder().target.is_xla_cpu) {
     return complex(real(x) * real(y) - imag(x) * imag(y), real(x) * imag(y) + imag(x) * real(y));
   }
   return rounded_once(binary("stablehlo.multiply", x, y));

@@ -19,13 +19,15 @@ Op rounded_once(Op x) {
 Op unfolded(Op x) { return x.is_constant() ? unknown_to_llvm(x) : x; }
 
 Op unknown_to_llvm(Op x) {
-  if (is_complex(x.dtype()) && x.builder().for_cpu)
+  if (is_complex(x.dtype()) && x.builder().target.is_xla_cpu)
     return complex(unknown_to_llvm(real(x)), unknown_to_llvm(imag(x)));
   const DType bits = x.dtype() == DType::kF32 ? DType::kU32 : DType::kU64;
   const Op zero = is_native_float(x.dtype()) ? x.builder().unknown_zero(bits) : Op();
   return zero ? bitcast(bitcast(x, bits) ^ zero, x.dtype()) : x;
 }
 
-Op materialized(Op x) { return x.builder().for_cpu && !x.builder().is_in_region() ? opaque(x) : x; }
+Op materialized(Op x) {
+  return x.builder().target.is_xla_cpu && !x.builder().is_in_region() ? opaque(x) : x;
+}
 
 }  // namespace torch_pjrt::hlo

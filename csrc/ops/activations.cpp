@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -99,11 +99,9 @@ struct SoftmaxRows {
   bool are_tuned() const {
     return is_for_kernels(x) && axes == Dims{x.rank() - 1} && x.dim(-1) >= 8;
   }
-  Op by_kernel(const char* kernel, Ops operands, bool is_logarithm) const {
+  Op by_kernel(const cpu::Kernel& kernel, Ops operands, bool is_logarithm) const {
     for (Op& each : operands) each = reshape(each, {x.numel() / x.dim(-1), x.dim(-1)});
-    hlo::CustomCall call{kernel, {is_logarithm}, {operands[0].type()}};
-    if (operands.size() > 1) call.operand_to_result_aliases = {{0, 0}};
-    return hlo::custom_call(operands, call)[0];
+    return kernel.lower(operands, {is_logarithm}, {operands[0].type()})[0];
   }
 
   Op x;
@@ -112,14 +110,14 @@ struct SoftmaxRows {
 
 Op softmax(Call& call) {
   const SoftmaxRows rows(call, "self");
-  if (rows.are_tuned()) return rows.by_kernel(kSoftmaxKernel, {rows.x}, false);
+  if (rows.are_tuned()) return rows.by_kernel(cpu::kSoftmax, {rows.x}, false);
   const Op weights = exp(rows.shifted());
   return weights / rows.sum(weights);
 }
 
 Op log_softmax(Call& call) {
   const SoftmaxRows rows(call, "self");
-  if (rows.are_tuned()) return rows.by_kernel(kSoftmaxKernel, {rows.x}, true);
+  if (rows.are_tuned()) return rows.by_kernel(cpu::kSoftmax, {rows.x}, true);
   const Op shifted = rows.shifted();
   return shifted - log(rows.sum(exp(shifted)));
 }
@@ -127,14 +125,14 @@ Op log_softmax(Call& call) {
 Op softmax_backward(Call& call) {
   const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
-  if (output.are_tuned()) return output.by_kernel(kSoftmaxBackwardKernel, {grad, output.x}, false);
+  if (output.are_tuned()) return output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, false);
   return output.x * (grad - output.sum(grad * output.x));
 }
 
 Op log_softmax_backward(Call& call) {
   const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
-  if (output.are_tuned()) return output.by_kernel(kSoftmaxBackwardKernel, {grad, output.x}, true);
+  if (output.are_tuned()) return output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, true);
   return grad - exp(output.x) * output.sum(grad);
 }
 
@@ -146,7 +144,7 @@ void add_activations(Table& table) {
   table.add("threshold_backward", threshold_backward);
   table.add("leaky_relu", [](Call& call) { return leaky(call, "self"); });
   table.add("leaky_relu_backward", [](Call& call) { return leaky(call, "grad_output"); },
-            {.fixed = {"negative_slope"}});
+            {.static_scalars = {"negative_slope"}});
   table.add("hardtanh", hardtanh);
   table.add("hardtanh_backward", hardtanh_backward);
   table.add("hardshrink_backward softshrink_backward", shrink_backward);

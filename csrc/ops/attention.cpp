@@ -3,9 +3,9 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/kernels.h"
 #include "hlo/algorithms.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -39,24 +39,24 @@ bool is_tuned(Call& call) {
 }
 
 // The kernel has positions before heads, as the CPU's results and most models' operands do.
-Results by_kernel(Call& call, const char* kernel, std::initializer_list<Name> arguments) {
-  const auto turned = [](Op x) { return transpose(x, joined({0, 2, 1}, range(3, x.rank()))); };
+Results by_kernel(Call& call, const cpu::Kernel& kernel, std::initializer_list<Name> arguments) {
+  const auto swap_heads = [](Op x) { return transpose(x, joined({0, 2, 1}, range(3, x.rank()))); };
   Ops operands;
-  for (Name name : arguments) operands.push_back(turned(call.widened(name)));
+  for (Name name : arguments) operands.push_back(swap_heads(call.widened(name)));
   if (const Op mask = mask_of(call, DType::kF32)) {
     const Dims dims = hlo::broadcast_dims(mask.dims(), {1, 1, 1, operands[1].dim(1)});
     operands.push_back(broadcast_to(mask, dims));
   }
-  hlo::CustomCall how{
-      kernel,
-      {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"), call.has("attn_mask")}};
+  const Dims config = {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"),
+                       call.has("attn_mask")};
+  std::vector<Type> types;
   for (size_t i = 0; i < call.results.size(); ++i) {
     Dims dims = call.result(i).dims;
     std::swap(dims[1], dims[kPosition]);
-    how.results.push_back({DType::kF32, dims});
+    types.push_back({DType::kF32, dims});
   }
-  Ops results = hlo::custom_call(operands, how);
-  for (Op& result : results) result = turned(result);
+  Ops results = kernel.lower(operands, config, types);
+  for (Op& result : results) result = swap_heads(result);
   return results;
 }
 
@@ -102,7 +102,7 @@ struct Attention {
   }
 
   Op scores_of(const QueryBlock& block) const {
-    Op scores = product_along(block.rows_of(query), kFeature, key, kFeature) * scale;
+    Op scores = matmul_along(block.rows_of(query), kFeature, key, kFeature) * scale;
     if (mask) scores = scores + block.rows_of(mask, mask.rank() - 2);
     if (!is_causal) return scores;
     Op row = positions(query.builder(), scores.dims(), 2, DType::kI32);
@@ -119,7 +119,8 @@ struct Attention {
     const int64_t length = query.dim(kPosition);
     const int64_t per_row = std::max<int64_t>(key.dim(0) * key.dim(1) * key.dim(kPosition), 1);
     const int64_t size = std::max<int64_t>(kMostScores / per_row, 16);
-    if (!builder.for_cpu || size >= length) return step({.size = length}, Ops(results.size()));
+    if (!builder.target.is_xla_cpu || size >= length)
+      return step({.size = length}, Ops(results.size()));
     Ops zeros;
     for (const Dims& dims : results) zeros.push_back(full(builder, {query.dtype(), dims}, 0));
     return hlo::for_loop(
@@ -139,7 +140,7 @@ struct Attention {
 
 // A row whose keys are all masked gives zeros, not NaN.
 Results attend(Call& call) {
-  if (is_tuned(call)) return by_kernel(call, kAttentionKernel, {"query", "key", "value"});
+  if (is_tuned(call)) return by_kernel(call, cpu::kAttention, {"query", "key", "value"});
   const Attention attention(call);
   const auto step = [&](const QueryBlock& block, const Ops& now) {
     const Op scores = attention.scores_of(block);
@@ -148,7 +149,7 @@ Results attend(Call& call) {
     const Op weights = exp(scores - shift);
     const Op sum = keep_axes(sum_of(weights, {3}), {3});
     const Op total = select(eq(sum, 0), 1, sum);
-    const Op mixed = product_along(weights, 3, attention.value, kPosition) / total;
+    const Op mixed = matmul_along(weights, 3, attention.value, kPosition) / total;
     return Ops{block.written_into(now[0], mixed), block.written_into(now[1], shift + log(total))};
   };
   return attention.over_blocks({call.result(0).dims, joined(call.result(1).dims, {1})}, step);
@@ -156,7 +157,7 @@ Results attend(Call& call) {
 
 Results attend_backward(Call& call) {
   if (is_tuned(call)) {
-    return by_kernel(call, kAttentionBackwardKernel,
+    return by_kernel(call, cpu::kAttentionBackward,
                      {"query", "key", "value", "out", "logsumexp", "grad_out"});
   }
   const Attention attention(call);
@@ -168,14 +169,14 @@ Results attend_backward(Call& call) {
     const Op weights = exp(attention.scores_of(block) - block.rows_of(logarithms));
     const Op grad_scores =
         weights *
-        (product_along(grad, kFeature, attention.value, kFeature) - block.rows_of(expected)) *
+        (matmul_along(grad, kFeature, attention.value, kFeature) - block.rows_of(expected)) *
         attention.scale;
     const Op query = block.rows_of(attention.query);
     return Ops{
-        block.written_into(now[0], product_along(grad_scores, 3, attention.key, kPosition)),
+        block.written_into(now[0], matmul_along(grad_scores, 3, attention.key, kPosition)),
         block.added_to(now[1],
-                       product_along(block.without_repeats(grad_scores), 2, query, kPosition)),
-        block.added_to(now[2], product_along(block.without_repeats(weights), 2, grad, kPosition))};
+                       matmul_along(block.without_repeats(grad_scores), 2, query, kPosition)),
+        block.added_to(now[2], matmul_along(block.without_repeats(weights), 2, grad, kPosition))};
   };
   const Ops gradients = attention.over_blocks(
       {attention.query.dims(), attention.key.dims(), attention.value.dims()}, step);

@@ -17,8 +17,8 @@ const Argument* Signature::find(Name name) const {
 
 const Argument& Signature::at(Name name) const {
   if (const Argument* argument = find(name)) return *argument;
-  throw std::logic_error(cat(op, " has no argument ",
-                             name.text != nullptr ? name.text : std::to_string(name.position)));
+  throw std::logic_error(str_cat(op, " has no argument ",
+                                 name.text != nullptr ? name.text : std::to_string(name.position)));
 }
 
 bool Signature::has(Name name) const {
@@ -69,13 +69,14 @@ Dims Signature::axes(Name name, int64_t rank) const {
 
 const Type& Signature::result(size_t index) const {
   const std::optional<Type>& type = results.at(index);
-  if (!type) throw std::logic_error(cat(op, " has no result ", index));
+  if (!type) throw std::logic_error(str_cat(op, " has no result ", index));
   return *type;
 }
 
-Call::Call(Signature signature, graph::Emission& emission, const Ops& tensors, const Ops& scalars)
+Call::Call(Signature signature, ir::LoweringContext& context, const Ops& tensors,
+           const Ops& scalars)
     : Signature(std::move(signature)),
-      emission_(emission),
+      context_(context),
       tensors_(tensors),
       scalars_(scalars),
       read_(tensors.size()) {}
@@ -117,12 +118,13 @@ void Call::mutate(Name name, Op value) {
 // Returns which of them are out of range.
 Op Call::report_outside(Op indices, int64_t size) {
   if (is_inexact(indices.dtype()))
-    throw std::invalid_argument(cat("expected integer indices, got ", name_of(indices.dtype())));
+    throw std::invalid_argument(
+        str_cat("expected integer indices, got ", name_of(indices.dtype())));
   indices = convert(indices, DType::kI64);
   const Op outside = (indices < 0) | (indices >= builder().integer(size));
-  emission_.raise_later(outside, std::make_exception_ptr(graph::IndexError(
-                                     cat(op, ": index out of range for a dimension of size ", size,
-                                         " (found when the program ran, after the call)"))));
+  context_.raise_later(outside, std::make_exception_ptr(ir::IndexError(str_cat(
+                                    op, ": index out of range for a dimension of size ", size,
+                                    " (found when the program ran, after the call)"))));
   return outside;
 }
 
@@ -139,7 +141,7 @@ Op Call::checked_targets(Op indices, int64_t size) {
 }
 
 void Call::raise_later(Op failed, const std::string& message) {
-  emission_.raise_later(failed, std::make_exception_ptr(std::runtime_error(op + ": " + message)));
+  context_.raise_later(failed, std::make_exception_ptr(std::runtime_error(op + ": " + message)));
   refuse_if(failed);
 }
 

@@ -8,16 +8,16 @@
 #include <variant>
 #include <vector>
 
-#include "graph/template.h"
 #include "hlo/arrays.h"
 #include "hlo/elementwise.h"
+#include "ir/lowering_context.h"
 
 namespace torch_pjrt::ops {
 
 using hlo::Op;
 using hlo::Ops;
 
-// A tensor on the device, or a number that rides on the node.
+// A tensor on the device, or a dynamic number: one of the node's scalars.
 struct Operand {
   Type type;
   bool is_scalar = false;
@@ -52,7 +52,6 @@ struct Signature {
   // Of a list, its first.
   const Operand& operand(Name name) const;
   const Type& type_of(Name name) const { return operand(name).type; }
-  bool is_named(std::string_view part) const { return op.find(part) != std::string::npos; }
   const Operands& list(Name name) const;
   int64_t integer(Name name) const;
   bool flag(Name name) const { return has(name) && integer(name) != 0; }
@@ -74,6 +73,8 @@ struct Signature {
   std::vector<Argument> arguments;
   // How many of them, at the end, are out= tensors.
   int64_t outs = 0;
+  // See Traits::spatial_rank.
+  int64_t spatial_rank = 0;
   // Absent where the op returns no tensor.
   std::vector<std::optional<Type>> results;
   // The operands' promoted dtype, and the same with integers promoted to the default float.
@@ -88,9 +89,9 @@ struct Unsupported : std::runtime_error {
 
 class Call : public Signature {
  public:
-  Call(Signature signature, graph::Emission& emission, const Ops& tensors, const Ops& scalars);
+  Call(Signature signature, ir::LoweringContext& context, const Ops& tensors, const Ops& scalars);
 
-  hlo::Builder& builder() const { return emission_.builder; }
+  hlo::Builder& builder() const { return context_.builder; }
 
   // A tensor or a number of any kind. Only what is asked for here is an operand of the node.
   Op tensor(Name name);
@@ -120,7 +121,7 @@ class Call : public Signature {
   Op report_outside(Op indices, int64_t size);
   void refuse_if(Op failed);
 
-  graph::Emission& emission_;
+  ir::LoweringContext& context_;
   const Ops& tensors_;
   const Ops& scalars_;
   std::vector<bool> read_;

@@ -3,8 +3,8 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/kernels.h"
 #include "hlo/algorithms.h"
-#include "ops/kernel_names.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -21,28 +21,28 @@ Op promoted_to(Call& call, Name name, DType dtype) {
 // Below this a call costs more than it saves, and keeps XLA from fusing.
 constexpr int64_t kSmallestTunedReduction = int64_t{1} << 14;
 
-Op tuned_or(Op (*plain)(Op, const Dims&), const char* kernel, Op x, const Dims& axes) {
+Op tuned_or(Op (*plain)(Op, const Dims&), const cpu::Kernel& kernel, Op x, const Dims& axes) {
   if (!is_for_kernels(x) || x.numel() < kSmallestTunedReduction ||
       product(pick(x.dims(), axes)) < 16) {
     return plain(x, axes);
   }
   Type kept = x.type();
   for (int64_t axis : axes) kept.dims[axis] = 1;
-  return reshape(hlo::custom_call({x}, {kernel, axes, {kept}})[0],
-                 pick(x.dims(), other_axes(x.rank(), axes)));
+  return reshape(kernel.lower({x}, axes, {kept})[0], pick(x.dims(), other_axes(x.rank(), axes)));
 }
 
 // PyTorch's CPU goes in order, in float64. XLA's tree in float32 drifts, and is not monotonic.
 Op accumulate_along(Op x, int64_t axis, bool multiplies) {
   hlo::Builder& builder = x.builder();
-  if (builder.host_kernels && x.numel() != 0 && is_float(x.dtype()) && !is_half(x.dtype())) {
+  if (builder.target.cpu_kernels && x.numel() != 0 && is_float(x.dtype()) && !is_half(x.dtype())) {
     const int64_t outer = product(pick(x.dims(), range(0, axis)));
     const Op lines = reshape(x, {outer, x.dim(axis), x.numel() / outer / x.dim(axis)});
     const Dims config = {multiplies ? 1 : 0, size_of(x.dtype())};
-    return reshape(hlo::custom_call({lines}, {kScanKernel, config, {lines.type()}})[0], x.dims());
+    return reshape(cpu::kScan.lower({lines}, config, {lines.type()})[0], x.dims());
   }
   DType wide = x.dtype();
-  if (builder.for_cpu && is_inexact(wide)) wide = is_complex(wide) ? DType::kC128 : DType::kF64;
+  if (builder.target.is_xla_cpu && is_inexact(wide))
+    wide = is_complex(wide) ? DType::kC128 : DType::kF64;
   const auto combine = multiplies ? hlo::Combine(std::multiplies<>()) : std::plus<>();
   return convert(scan(convert(x, wide), builder.real(multiplies ? 1 : 0, wide), axis, combine),
                  x.dtype());
@@ -53,11 +53,6 @@ Op accumulate_along(Op x, int64_t axis, bool multiplies) {
 Op promoted(Call& call, Name name) { return promoted_to(call, name, call.common); }
 
 Op promoted_to_float(Call& call, Name name) { return promoted_to(call, name, call.floating); }
-
-int64_t spatial_rank(const Call& call) {
-  if (call.is_named("1d")) return 1;
-  return call.is_named("2d") ? 2 : 3;
-}
 
 Op scaled(Call& call, Name alpha, Op x) {
   if (!call.has(alpha) || call.tensor(alpha).known_integer() == 1) return x;
@@ -72,7 +67,7 @@ Op lerp(Op start, Op end, Op weight) {
 }
 
 bool is_for_kernels(Op x) {
-  return x.builder().host_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
+  return x.builder().target.cpu_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
 }
 
 Op transposed(Op matrices) {
@@ -80,9 +75,9 @@ Op transposed(Op matrices) {
   return transpose(matrices, joined(range(0, first), {first + 1, first}));
 }
 
-Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, kSumKernel, x, axes); }
+Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, cpu::kSum, x, axes); }
 
-Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, kMaximumKernel, x, axes); }
+Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, cpu::kMaximum, x, axes); }
 
 Op mean_of(Op x, const Dims& axes) {
   return sum_of(x, axes) / opaque(x.builder().integer(product(pick(x.dims(), axes)), x.dtype()));

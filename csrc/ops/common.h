@@ -10,9 +10,6 @@ Op promoted(Call& call, Name name);
 // The same for an op that turns integers into floats.
 Op promoted_to_float(Call& call, Name name);
 
-// For an op whose name says "1d", "2d" or "3d".
-int64_t spatial_rank(const Call& call);
-
 // alpha * x, without the work where alpha is the constant one.
 Op scaled(Call& call, Name alpha, Op x);
 Op sigmoid(Op x);
@@ -21,7 +18,7 @@ Op lerp(Op start, Op end, Op weight);
 // Whether a tuned kernel may take this array.
 bool is_for_kernels(Op x);
 // Batches of matrices, multiplied along one of the last two axes of each.
-Op product_along(Op a, int64_t a_axis, Op b, int64_t b_axis);
+Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis);
 Op transposed(Op matrices);
 // Reductions, by a tuned kernel where there is one.
 Op sum_of(Op x, const Dims& axes);

@@ -1,6 +1,6 @@
 // Convolutions of any rank. A transposed one is the gradient of a plain one, and the reverse.
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -12,6 +12,18 @@ constexpr hlo::ConvolutionAxes kSwapped{.batch = 1, .feature = 0};
 // The kernels for groups share out the batch, so a smaller one would leave threads idle.
 constexpr int64_t kSmallestTunedBatch = 4;
 
+struct ConvolutionKernels {
+  const cpu::Kernel& forward;
+  const cpu::Kernel& input_gradient;
+  const cpu::Kernel& weight_gradient;
+};
+
+constexpr ConvolutionKernels kConvolutionKernels{cpu::kConvolution, cpu::kConvolutionInputGradient,
+                                                 cpu::kConvolutionWeightGradient};
+constexpr ConvolutionKernels kGroupedConvolutionKernels{cpu::kGroupedConvolution,
+                                                        cpu::kGroupedConvolutionInputGradient,
+                                                        cpu::kGroupedConvolutionWeightGradient};
+
 class Convolution {
  public:
   explicit Convolution(const Call& call)
@@ -20,7 +32,7 @@ class Convolution {
         padding_(call.integers("padding", spatial_)),
         dilation_(call.integers("dilation", spatial_)),
         groups_(call.integer("groups")),
-        tuned_(call.builder().host_kernels &&
+        tuned_(call.builder().target.cpu_kernels &&
                math_type_of(call.type_of("input").dtype) == DType::kF32 &&
                (groups_ == 1 || (!call.flag("transposed") &&
                                  call.type_of("input").dims[0] >= kSmallestTunedBatch))),
@@ -67,11 +79,9 @@ class Convolution {
   }
 
  private:
-  Op kernel(const char* name, Op a, Op b, const Dims& result) const {
+  Op kernel(const cpu::Kernel& tuned, Op a, Op b, const Dims& result) const {
     const Dims config = joined(joined({groups_}, stride_), joined(padding_, dilation_));
-    hlo::CustomCall how{name, config, {{DType::kF32, result}}};
-    how.workspace_bytes = workspace_bytes_;
-    return hlo::custom_call({a, b}, how)[0];
+    return tuned.lower({a, b}, config, {{DType::kF32, result}}, workspace_bytes_)[0];
   }
 
   // The kernel's tables of offsets and of padding. ATen's, for groups, copies its operands.
@@ -83,7 +93,8 @@ class Convolution {
     const Dims spatial = range(2, weight.rank());
     const int64_t pixels = product(pick((call.flag("transposed") ? input : output).dims, spatial));
     const int64_t table = pixels * product(pick(weight.dims, spatial));
-    return pixels * (8 + 4 * std::ssize(spatial)) + (table <= kLargestPaddingTable ? 4 * table : 0);
+    return pixels * (8 + 4 * std::ssize(spatial)) +
+           (table <= cpu::kLargestPaddingTable ? 4 * table : 0);
   }
 
   int64_t spatial_;

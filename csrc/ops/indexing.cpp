@@ -22,9 +22,9 @@ std::pair<hlo::Combine, Op> reduction_named(const std::string& name, hlo::Builde
 // Call::checked_indices for a read, and Call::checked_targets for a write.
 using Check = Op (Call::*)(Op, int64_t);
 
-// How an op combines, from its name or its "reduce" argument.
-Op scatter_with_reduction(Call& call, Op x, Op updates, const Scatter& put) {
-  const std::string how = call.is_named("_add") ? "sum" : call.text("reduce");
+// An op that does not always add may name its reduction in an argument.
+Op scatter_with_reduction(Call& call, bool adds, Op x, Op updates, const Scatter& put) {
+  const std::string how = adds ? "sum" : call.text("reduce");
   if (how.empty()) return put(x, updates, overwrite);
   hlo::Builder& builder = call.builder();
   const auto [combine, identity] = reduction_named(how, builder, x.dtype());
@@ -45,6 +45,7 @@ Op index_select(Call& call) {
   return taken_along(x, axis, call.checked_indices(flatten(call.tensor("index")), x.dim(axis)));
 }
 
+template <bool kAdds>
 Op index_write(Call& call) {
   const Op x = at_least_1d(call.widened("self"));
   const int64_t axis = call.axis("dim", x.rank());
@@ -52,7 +53,7 @@ Op index_write(Call& call) {
   if (call.has("value")) indices = from_either_end(indices, x.dim(axis));
   indices = call.checked_targets(indices, x.dim(axis));
   const Op source = scaled(call, "alpha", call.tensor(3, x.dtype()));
-  return scatter_with_reduction(call, x,
+  return scatter_with_reduction(call, kAdds, x,
                                 broadcast_to(source, replaced(x.dims(), axis, {indices.numel()})),
                                 [&](Op into, Op updates, const hlo::Combine& combine) {
                                   return scattered_along(into, axis, indices, updates, combine);
@@ -69,15 +70,16 @@ Op gather_along(Call& call) {
   return gather(x, places_along(call, x, &Call::checked_indices));
 }
 
+template <bool kAdds>
 Op scatter_along(Call& call) {
-  const bool combines = call.has("reduce") || call.is_named("_add");
+  const bool combines = call.has("reduce") || kAdds;
   const Op x = at_least_1d(combines ? call.widened("self") : call.tensor("self"));
   if (call.type_of("index").numel() == 0) return x;
   const Op places = places_along(call, x, &Call::checked_targets);
   const Dims dims = pick(places.dims(), range(0, x.rank()));
   const Op source = call.tensor(3, x.dtype());
   return scatter_with_reduction(
-      call, x,
+      call, kAdds, x,
       source.rank() == 0 ? broadcast_to(source, dims) : slice(source, Dims(x.rank(), 0), dims),
       [&](Op into, Op updates, const hlo::Combine& combine) {
         return scatter(into, places, updates, combine);
@@ -176,13 +178,13 @@ Op index_put(Call& call) {
 void add_indexing(Table& table) {
   const Traits complex{.complex = true};
   table.add("index_select", index_select, complex);
-  table.add("index_add index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor",
-            index_write, complex);
+  table.add("index_add", index_write<true>, complex);
+  table.add("index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor",
+            index_write<false>, complex);
   table.add("gather", gather_along, complex);
-  table.add(
-      "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add "
-      "scatter_reduce.two",
-      scatter_along, complex);
+  table.add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
+            scatter_along<false>, complex);
+  table.add("scatter_add", scatter_along<true>, complex);
   table.add(
       "take",
       [](Call& call) {

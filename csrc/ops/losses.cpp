@@ -96,6 +96,7 @@ Op sample_gradients(Call& call, Op scores) {
          static_cast<double>(call.integer("reduction") == kMean ? scores.numel() : scores.dim(1));
 }
 
+template <bool kBackward>
 Op multi_margin_loss(Call& call) {
   const Op scores = score_rows(call);
   const Op target =
@@ -109,7 +110,7 @@ Op multi_margin_loss(Call& call) {
       terms = terms * gather(flatten(call.widened("weight")), with_last_axis(target));
     return select((shortfall > 0) & ~is_target, terms, 0);
   };
-  if (!call.is_named("backward"))
+  if (!kBackward)
     return reduced(call, mean_of(counted(squared ? shortfall * shortfall : shortfall), {1}));
   const Op slopes = counted(squared ? 2 * shortfall : full(call.builder(), scores.type(), 1));
   return select(is_target, -with_last_axis(sum_of(slopes, {1})), slopes) *
@@ -117,6 +118,7 @@ Op multi_margin_loss(Call& call) {
 }
 
 // A sample's labels end at its first negative one.
+template <bool kBackward>
 Results multilabel_margin_loss(Call& call) {
   const Op scores = score_rows(call);
   const Op target = reshape(call.tensor("target"), scores.dims());
@@ -131,7 +133,7 @@ Results multilabel_margin_loss(Call& call) {
   // [sample, label, class]
   const Op shortfall = 1 - with_last_axis(gather(scores, places)) + keep_axes(scores, {1});
   const Op counts = (shortfall > 0) & with_last_axis(is_label) & ~keep_axes(is_target, {1});
-  if (!call.is_named("backward")) {
+  if (!kBackward) {
     const Op sums = sum_of(select(counts, shortfall, 0), {1, 2});
     return {reduced(call, sums / static_cast<double>(scores.dim(1))), is_target};
   }
@@ -144,9 +146,10 @@ Results multilabel_margin_loss(Call& call) {
 void add_losses(Table& table) {
   table.add("nll_loss_forward nll_loss2d_forward", nll_loss);
   table.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);
-  table.add("multi_margin_loss multi_margin_loss_backward", multi_margin_loss, {.fixed = {"p"}});
-  table.add("multilabel_margin_loss_forward multilabel_margin_loss_backward",
-            multilabel_margin_loss);
+  table.add("multi_margin_loss", multi_margin_loss<false>, {.static_scalars = {"p"}});
+  table.add("multi_margin_loss_backward", multi_margin_loss<true>, {.static_scalars = {"p"}});
+  table.add("multilabel_margin_loss_forward", multilabel_margin_loss<false>);
+  table.add("multilabel_margin_loss_backward", multilabel_margin_loss<true>);
   table.add("binary_cross_entropy", binary_cross_entropy);
   table.add("mse_loss", mse_loss);
   table.add("mse_loss_backward", mse_loss_backward);

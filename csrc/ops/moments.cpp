@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -19,8 +19,8 @@ Moments moments_by_kernel(Op x, const Dims& axes, double freedom) {
     channels =
         reshape(transpose(x, joined(others, axes)), {1, kept.numel(), x.numel() / kept.numel()});
   }
-  const Ops results = hlo::custom_call(
-      {channels}, {kMomentsKernel, {std::bit_cast<int64_t>(freedom)}, {kept, kept, kept}});
+  const Ops results =
+      cpu::kMoments.lower({channels}, {std::bit_cast<int64_t>(freedom)}, {kept, kept, kept});
   return {results[0], results[1], results[2]};
 }
 

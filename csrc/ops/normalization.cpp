@@ -2,8 +2,8 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/moments.h"
 #include "ops/table.h"
 
@@ -28,8 +28,8 @@ Ops gradient_sums(Op grad, Op x, Op mean, const Dims& axes) {
   const Op channels = by_channel(x, axes);
   if (!is_for_kernels(x) || channels.dim(2) < 16)
     return {keep_axes(sum_of(grad, axes), axes), keep_axes(sum_of(grad * (x - mean), axes), axes)};
-  return hlo::custom_call({by_channel(grad, axes), channels, mean},
-                          {kGradientSumsKernel, {}, {mean.type(), mean.type()}});
+  return cpu::kGradientSums.lower({by_channel(grad, axes), channels, mean}, {},
+                                  {mean.type(), mean.type()});
 }
 
 // The gradient of normalizing, given that of its result `normal`.
@@ -66,11 +66,10 @@ Results layer_norm(Call& call) {
   const Op x = call.widened("input");
   if (is_for_kernels(x)) {
     const NormalizedRows rows(call);
-    return hlo::custom_call({rows.get("input", rows.whole), rows.get("weight", rows.row, 1),
-                             rows.get("bias", rows.row)},
-                            {kLayerNormKernel,
-                             {std::bit_cast<int64_t>(call.number("eps"))},
-                             {rows.whole, rows.column, rows.column}});
+    return cpu::kLayerNorm.lower({rows.get("input", rows.whole), rows.get("weight", rows.row, 1),
+                                  rows.get("bias", rows.row)},
+                                 {std::bit_cast<int64_t>(call.number("eps"))},
+                                 {rows.whole, rows.column, rows.column});
   }
   const Moments moments = statistics_of(x, normalized_axes(call, x));
   const Op mean = moments.mean;
@@ -85,10 +84,11 @@ Results layer_norm_backward(Call& call) {
   const Op x = call.widened("input");
   if (is_for_kernels(x)) {
     const NormalizedRows rows(call);
-    return hlo::custom_call({rows.get("grad_out", rows.whole), rows.get("input", rows.whole),
-                             rows.get("weight", rows.row, 1), rows.get("mean", rows.column),
-                             rows.get("rstd", rows.column)},
-                            {kLayerNormBackwardKernel, {}, {rows.whole, rows.row, rows.row}});
+    return cpu::kLayerNormBackward.lower(
+        {rows.get("grad_out", rows.whole), rows.get("input", rows.whole),
+         rows.get("weight", rows.row, 1), rows.get("mean", rows.column),
+         rows.get("rstd", rows.column)},
+        {}, {rows.whole, rows.row, rows.row});
   }
   const Dims axes = normalized_axes(call, x);
   const Dims rows = other_axes(x.rank(), axes);
@@ -203,7 +203,7 @@ void add_normalization(Table& table) {
   table.add("native_layer_norm", layer_norm);
   table.add("native_layer_norm_backward", layer_norm_backward);
   table.add("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats",
-            batch_norm, {.riding = {"momentum"}});
+            batch_norm, {.dynamic_floats = {"momentum"}});
   table.add("native_batch_norm_backward", batch_norm_backward);
   table.add("native_group_norm", group_norm);
   table.add("native_group_norm_backward", group_norm_backward);

@@ -1,8 +1,8 @@
 // The fused optimizers and the gradient scaler's ops, for one parameter at a time.
 #include <cmath>
 
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -46,21 +46,20 @@ Results adam_by_kernel(const Step& step, bool decoupled) {
   Ops operands = {step.parameter, step.state("exp_avgs"), step.state("exp_avg_sqs"), step.grad};
   for (const char* name : {"lr", "beta1", "beta2", "weight_decay", "eps", "state_steps"})
     operands.push_back(step.setting(name));
-  hlo::CustomCall how{kAdamKernel, {decoupled}, std::vector(3, step.parameter.type())};
-  how.operand_to_result_aliases = {{0, 0}, {1, 1}, {2, 2}};
-  const Ops updated = hlo::custom_call(operands, how);
+  const Ops updated =
+      cpu::kAdam.lower(operands, {decoupled}, std::vector(3, step.parameter.type()));
   step.write("self", updated[0]);
   step.write("exp_avgs", updated[1]);
   step.write("exp_avg_sqs", updated[2]);
   return Ops{};
 }
 
+template <bool kDecoupled>
 Results adam(Call& call) {
   const Step step(call);
-  const bool decoupled = call.is_named("adamw");
   if (is_for_kernels(step.parameter) && !call.flag("amsgrad") && !call.has("found_inf"))
-    return adam_by_kernel(step, decoupled);
-  const Op grad = decoupled ? step.grad : step.decayed_grad();
+    return adam_by_kernel(step, kDecoupled);
+  const Op grad = kDecoupled ? step.grad : step.decayed_grad();
   const Op rate = step.setting("lr");
   const Op beta1 = step.setting("beta1");
   const Op beta2 = step.setting("beta2");
@@ -76,8 +75,9 @@ Results adam(Call& call) {
   }
   const Op spread =
       sqrt(square) / step.rounded(sqrt(1 - pow(beta2, count))) + step.rounded(step.setting("eps"));
-  const Op kept = decoupled ? step.parameter * step.rounded(1 - rate * step.setting("weight_decay"))
-                            : step.parameter;
+  const Op kept = kDecoupled
+                      ? step.parameter * step.rounded(1 - rate * step.setting("weight_decay"))
+                      : step.parameter;
   step.write("self", kept - step.rounded(rate / (1 - pow(beta1, count))) * mean / spread);
   return Ops{};
 }
@@ -132,11 +132,11 @@ Op update_scale(Call& call) {
 }  // namespace
 
 void add_optimizers(Table& table) {
-  const Traits traits{.riding = {"lr", "beta1", "beta2", "weight_decay", "eps", "momentum",
-                                 "dampening", "lr_decay"},
+  const Traits traits{.dynamic_floats = {"lr", "beta1", "beta2", "weight_decay", "eps", "momentum",
+                                         "dampening", "lr_decay"},
                       .per_tensor = true};
-  table.add("_fused_adam_ _fused_adam_.tensor_lr _fused_adamw_ _fused_adamw_.tensor_lr", adam,
-            traits);
+  table.add("_fused_adam_ _fused_adam_.tensor_lr", adam<false>, traits);
+  table.add("_fused_adamw_ _fused_adamw_.tensor_lr", adam<true>, traits);
   table.add("_fused_sgd_ _fused_sgd_.tensor_lr", sgd, traits);
   table.add("_fused_adagrad_ _fused_adagrad_.tensor_lr", adagrad, traits);
   table.add("_amp_foreach_non_finite_check_and_unscale_", unscale, traits);

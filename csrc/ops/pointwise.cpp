@@ -289,7 +289,7 @@ void add_arithmetic(Table& table) {
   table.add(
       "fmod.Tensor fmod.Scalar", [](Call& call) { return promoted(call, 0) % divisor(call); },
       divides);
-  table.add("pow.Tensor_Scalar", pow_scalar, {.complex = true, .fixed = {"exponent"}});
+  table.add("pow.Tensor_Scalar", pow_scalar, {.complex = true, .static_scalars = {"exponent"}});
   table.add("pow.Tensor_Tensor pow.Scalar", pow_tensor);
   table.add("gcd", greatest_divisor);
   table.add("atan2", float_pair_op([](Op a, Op b) { return binary("stablehlo.atan2", a, b); }));

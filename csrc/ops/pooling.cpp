@@ -1,8 +1,9 @@
 // Pooling in fixed windows, over the last two or three axes.
 #include <algorithm>
 
+#include "base/text.h"
+#include "cpu/kernels.h"
 #include "ops/common.h"
-#include "ops/kernel_names.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
@@ -13,7 +14,7 @@ struct Pooling {
   Pooling(const Call& call, Dims input_dims, Dims output_dims)
       : input(std::move(input_dims)),
         output(std::move(output_dims)),
-        spatial(spatial_rank(call)),
+        spatial(call.spatial_rank),
         leading(std::ssize(input) - spatial) {
     const auto per_axis = [&](Name name, int64_t otherwise) {
       Dims values = joined(Dims(leading, otherwise), call.integers(name, spatial));
@@ -109,8 +110,8 @@ Ops tuned_max_pool(Op x, const Pooling& pooling) {
   for (const Dims& each : {pooling.sizes, window.strides, window.low, window.window_dilation})
     config = joined(config, pick(each, last));
   const Dims dims = joined(planes, pick(pooling.output, last));
-  return hlo::custom_call({reshape(x, joined(planes, pick(x.dims(), last)))},
-                          {kMaxPoolKernel, config, {{DType::kF32, dims}, {DType::kI32, dims}}});
+  return cpu::kMaxPool.lower({reshape(x, joined(planes, pick(x.dims(), last)))}, config,
+                             {{DType::kF32, dims}, {DType::kI32, dims}});
 }
 
 Ops plain_max_pool(Op x, const Pooling& pooling) {
@@ -147,14 +148,14 @@ Results max_pool(Call& call) {
 
 // Puts each of `values` in the place in its plane that `indices` names, or adds it there.
 Op unpooled(Call& call, Op values, Op indices, bool adds) {
-  const int64_t planes = product(pick(values.dims(), range(0, values.rank() - spatial_rank(call))));
+  const int64_t planes = product(pick(values.dims(), range(0, values.rank() - call.spatial_rank)));
   const int64_t places = call.result().numel() / planes;
   const Dims rows = {planes, values.numel() / planes};
   indices = call.checked_indices(reshape(indices, rows), places);
   const Type type{values.dtype(), {planes, places}};
   if (adds && is_for_kernels(values)) {
-    return hlo::custom_call({reshape(values, rows), convert(indices, DType::kI32)},
-                            {kUnpoolKernel, {}, {type}})[0];
+    return cpu::kUnpool.lower({reshape(values, rows), convert(indices, DType::kI32)}, {},
+                              {type})[0];
   }
   return scatter(full(call.builder(), type, 0), coordinates_along(indices, 1),
                  reshape(values, rows), adds ? hlo::Combine(std::plus<>()) : overwrite);
@@ -224,20 +225,20 @@ Op avg_pool_backward(Call& call) {
 }  // namespace
 
 void add_pooling(Table& table) {
-  const Traits windowed{.derives_sizes = true};
-  table.add("max_pool2d_with_indices max_pool3d_with_indices", max_pool, windowed);
-  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", max_pool_backward,
-            windowed);
-  table.add(
-      "adaptive_max_pool2d_backward adaptive_max_pool3d_backward "
-      "fractional_max_pool2d_backward fractional_max_pool3d_backward",
-      sum_unpooled, windowed);
-  table.add(
-      "max_unpool2d max_unpool3d",
-      [](Call& call) { return unpooled(call, call.tensor(0), call.tensor("indices"), false); },
-      windowed);
-  table.add("avg_pool2d avg_pool3d", avg_pool, windowed);
-  table.add("avg_pool2d_backward avg_pool3d_backward", avg_pool_backward, windowed);
+  for (const int64_t rank : {2, 3}) {
+    const auto add = [&](const char* name, const char* suffix, const Lower& lower) {
+      table.add(str_cat(name, rank, 'd', suffix), lower,
+                {.spatial_rank = rank, .derives_sizes = true});
+    };
+    add("max_pool", "_with_indices", max_pool);
+    add("max_pool", "_with_indices_backward", max_pool_backward);
+    add("adaptive_max_pool", "_backward", sum_unpooled);
+    add("fractional_max_pool", "_backward", sum_unpooled);
+    add("max_unpool", "",
+        [](Call& call) { return unpooled(call, call.tensor(0), call.tensor("indices"), false); });
+    add("avg_pool", "", avg_pool);
+    add("avg_pool", "_backward", avg_pool_backward);
+  }
 }
 
 }  // namespace torch_pjrt::ops

@@ -219,7 +219,7 @@ void add_random(Table& table) {
   table.add("normal_ normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", normal,
             complex);
   table.add("bernoulli_.float bernoulli_.Tensor", [](Call& call) { return bernoulli(call, "p"); },
-            {.riding = {"p"}});
+            {.dynamic_floats = {"p"}});
   table.add("bernoulli.out", [](Call& call) { return bernoulli(call, "self"); });
   table.add("random_ random_.from random_.to", random_integers);
   table.add("exponential_",

@@ -95,13 +95,13 @@ Op log_running_sum(Call& call) {
 }
 
 // Of equal extremes the last is reported, and NaN is more extreme than any number.
+template <bool kLargest>
 Results running_extreme(Call& call) {
-  const bool largest = call.is_named("max");
   const Op x = at_least_1d(call.widened("self"));
   const int64_t axis = call.axis("dim", x.rank());
   hlo::Builder& builder = call.builder();
-  const Op values = largest ? scan(x, lowest(builder, x.dtype()), axis, hlo::maximum)
-                            : scan(x, highest(builder, x.dtype()), axis, hlo::minimum);
+  const Op values = kLargest ? scan(x, lowest(builder, x.dtype()), axis, hlo::maximum)
+                             : scan(x, highest(builder, x.dtype()), axis, hlo::minimum);
   const Op records = select(eq(x, values) | is_nan(x), positions(builder, x.dims(), axis), 0);
   call.mutate("values", values);
   call.mutate("indices", scan(records, builder.integer(0), axis, hlo::maximum));
@@ -112,7 +112,7 @@ Results running_extreme(Call& call) {
 
 void add_reductions(Table& table) {
   const Traits complex{.complex = true};
-  const Traits corrected{.complex = true, .fixed = {"correction"}};
+  const Traits corrected{.complex = true, .static_scalars = {"correction"}};
   table.add("sum sum.dim_IntList", reduction(sum_of), complex);
   table.add("mean mean.dim", reduction(mean_of), complex);
   table.add("prod prod.dim_int", reduction(reduce_product), complex);
@@ -129,11 +129,12 @@ void add_reductions(Table& table) {
   table.add("std_mean.correction", std_mean, corrected);
   table.add("var_mean.correction", var_mean, corrected);
   table.add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm,
-            {.complex = true, .fixed = {"ord", "p"}});
+            {.complex = true, .static_scalars = {"ord", "p"}});
   table.add("cumsum", running(running_sum), complex);
   table.add("cumprod", running(running_product), complex);
   table.add("_logcumsumexp", log_running_sum);
-  table.add("_cummax_helper _cummin_helper", running_extreme);
+  table.add("_cummax_helper", running_extreme<true>);
+  table.add("_cummin_helper", running_extreme<false>);
 }
 
 }  // namespace torch_pjrt::ops

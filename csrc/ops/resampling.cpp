@@ -34,7 +34,7 @@ double step_of(const Call& call, const Axis& axis) {
     return outputs > 1 ? static_cast<double>(inputs - 1) / static_cast<double>(outputs - 1) : 0;
   }
   const Name scale(
-      static_cast<int>(std::ssize(call.arguments) - call.outs - spatial_rank(call) + index));
+      static_cast<int>(std::ssize(call.arguments) - call.outs - call.spatial_rank + index));
   return call.has(scale) && call.number(scale) > 0
              ? 1 / call.number(scale)
              : static_cast<double>(inputs) / static_cast<double>(outputs);
@@ -50,8 +50,9 @@ int64_t inside(double input, const Axis& axis) {
   return std::clamp<int64_t>(static_cast<int64_t>(input), 0, axis.inputs - 1);
 }
 
+template <bool kExact>
 Mix nearest(const Call& call, const Axis& axis, int64_t output) {
-  const float place = static_cast<float>(output) + (call.is_named("exact") ? 0.5F : 0);
+  const float place = static_cast<float>(output) + (kExact ? 0.5F : 0);
   return {{inside(std::floor(place * static_cast<float>(step_of(call, axis))), axis), 1}};
 }
 
@@ -80,31 +81,32 @@ Mix cubic(const Call& call, const Axis& axis, int64_t output) {
 }
 
 // The kernel widens with the step, and its weights are scaled to sum to one.
+template <bool kCubic>
 Mix antialiased(const Call& call, const Axis& axis, int64_t output) {
   if (axis.inputs == axis.outputs) return {{output, 1}};
-  const bool is_cubic = call.is_named("cubic");
   const double step = rounded(call, step_of(call, axis));
   const double width = std::max(step, 1.0);
   const double centre = rounded(call, step * (static_cast<double>(output) + 0.5));
-  const double reach = is_cubic ? 2 * width : width;
+  const double reach = kCubic ? 2 * width : width;
   Mix mix;
   double total = 0;
   for (int64_t i = inside(centre - reach, axis); i <= inside(centre + reach, axis); ++i) {
     const double distance = (static_cast<double>(i) + 0.5 - centre) / width;
     mix.push_back(
-        {i, is_cubic ? cubic_kernel(distance, -0.5) : std::max(1 - std::abs(distance), 0.0)});
+        {i, kCubic ? cubic_kernel(distance, -0.5) : std::max(1 - std::abs(distance), 0.0)});
     total += mix.back().weight;
   }
   for (Tap& tap : mix) tap.weight = total != 0 ? tap.weight / total : 0;
   return mix;
 }
 
+template <bool kReflects>
 Mix padding(const Call& call, const Axis& axis, int64_t output) {
-  const int64_t rank = spatial_rank(call);
+  const int64_t rank = call.spatial_rank;
   const int64_t place = output - call.integers("padding", 2 * rank)[2 * (rank - 1 - axis.index)];
   const int64_t last = axis.inputs - 1;
   const int64_t reflected = last - std::abs(last - std::abs(place));
-  return {{std::clamp<int64_t>(call.is_named("reflection") ? reflected : place, 0, last), 1}};
+  return {{std::clamp<int64_t>(kReflects ? reflected : place, 0, last), 1}};
 }
 
 Mix adaptive(const Call& /*call*/, const Axis& axis, int64_t output) {
@@ -167,13 +169,13 @@ struct Taps {
   int64_t repeats;
 };
 
-Op resample(Call& call, MixOf mix_of) {
+Op resample(Call& call, MixOf mix_of, bool is_backward) {
   Op x = call.widened(0);
   if (x.numel() == 0) return call.builder().real(0, x.dtype());
-  const int64_t first = x.rank() - spatial_rank(call);
+  const int64_t first = x.rank() - call.spatial_rank;
   for (int64_t axis = x.rank() - 1; axis >= first; --axis) {
     const int64_t size = call.result().dims[axis];
-    if (call.is_named("backward")) {
+    if (is_backward) {
       const Taps taps(call, mix_of, {axis - first, size, x.dim(axis)});
       const Op shares = broadcast_in_dim(x, replaced(x.dims(), axis, {taps.outputs, taps.width}),
                                          other_axes(x.rank() + 1, {axis + 1}));
@@ -190,7 +192,7 @@ Op resample(Call& call, MixOf mix_of) {
 
 Results adaptive_max_pool(Call& call) {
   const Op x = call.widened("self");
-  const int64_t first = x.rank() - spatial_rank(call);
+  const int64_t first = x.rank() - call.spatial_rank;
   hlo::Builder& builder = call.builder();
   Ops best = {x, plane_positions(builder, x.dims(), first)};
   for (int64_t axis = x.rank() - 1; axis >= first; --axis) {
@@ -202,36 +204,40 @@ Results adaptive_max_pool(Call& call) {
   return {best[0], best[1]};
 }
 
-void add_with_gradient(Table& table, const std::string& name, MixOf mix_of) {
-  const bool mixes = mix_of != nearest && mix_of != padding;
-  table.add(cat(name, ' ', name, "_backward"),
-            [mix_of](Call& call) { return resample(call, mix_of); },
-            {.complex = !mixes,
-             .derives_sizes = mix_of == padding,
-             .keeps_memory_format = mix_of == padding,
-             .accepts = [mixes](const Signature& call) {
-               return !mixes || is_float(call.type_of(0).dtype);
-             }});
+// `suffix` follows the rank in the op's name.
+void add_with_gradient(Table& table, const char* name, int64_t rank, MixOf mix_of, Traits traits,
+                       const char* suffix = "") {
+  traits.spatial_rank = rank;
+  for (const bool is_backward : {false, true}) {
+    table.add(
+        str_cat(name, rank, 'd', suffix, is_backward ? "_backward" : ""),
+        [=](Call& call) { return resample(call, mix_of, is_backward); }, traits);
+  }
 }
 
 }  // namespace
 
 void add_resampling(Table& table) {
-  for (const char* rank : {"1d", "2d", "3d"}) {
-    add_with_gradient(table, cat("upsample_nearest", rank), nearest);
-    add_with_gradient(table, cat("_upsample_nearest_exact", rank), nearest);
-    add_with_gradient(table, cat("reflection_pad", rank), padding);
-    add_with_gradient(table, cat("replication_pad", rank), padding);
+  const Traits picks{.complex = true};
+  const Traits pads{.complex = true, .derives_sizes = true, .keeps_memory_format = true};
+  const Traits mixes{
+      .accepts = [](const Signature& call) { return is_float(call.type_of(0).dtype); }};
+  for (const int64_t rank : {1, 2, 3}) {
+    add_with_gradient(table, "upsample_nearest", rank, nearest<false>, picks);
+    add_with_gradient(table, "_upsample_nearest_exact", rank, nearest<true>, picks);
+    add_with_gradient(table, "reflection_pad", rank, padding<true>, pads);
+    add_with_gradient(table, "replication_pad", rank, padding<false>, pads);
   }
-  add_with_gradient(table, "upsample_linear1d", linear);
-  add_with_gradient(table, "upsample_bilinear2d", linear);
-  add_with_gradient(table, "upsample_trilinear3d", linear);
-  add_with_gradient(table, "upsample_bicubic2d", cubic);
-  add_with_gradient(table, "_upsample_bilinear2d_aa", antialiased);
-  add_with_gradient(table, "_upsample_bicubic2d_aa", antialiased);
-  add_with_gradient(table, "_adaptive_avg_pool2d", adaptive);
-  add_with_gradient(table, "_adaptive_avg_pool3d", adaptive);
-  table.add("adaptive_max_pool2d adaptive_max_pool3d", adaptive_max_pool);
+  add_with_gradient(table, "upsample_linear", 1, linear, mixes);
+  add_with_gradient(table, "upsample_bilinear", 2, linear, mixes);
+  add_with_gradient(table, "upsample_trilinear", 3, linear, mixes);
+  add_with_gradient(table, "upsample_bicubic", 2, cubic, mixes);
+  add_with_gradient(table, "_upsample_bilinear", 2, antialiased<false>, mixes, "_aa");
+  add_with_gradient(table, "_upsample_bicubic", 2, antialiased<true>, mixes, "_aa");
+  for (const int64_t rank : {2, 3}) {
+    add_with_gradient(table, "_adaptive_avg_pool", rank, adaptive, mixes);
+    table.add(str_cat("adaptive_max_pool", rank, 'd'), adaptive_max_pool, {.spatial_rank = rank});
+  }
 }
 
 }  // namespace torch_pjrt::ops

@@ -54,15 +54,15 @@ Results kth_value(Call& call) {
 }
 
 // The lower of two middles. Unless NaN is left out, the first one wins.
+template <bool kSkipsNan>
 Results median(Call& call) {
   const Op x = Rows(call).x;
   if (x.numel() == 0) return convert(call.builder().real(NAN, DType::kF32), x.dtype());
   const Op numbers = count_in_rows(~is_nan(x));
   const Op middle = maximum(numbers - 1, 0) / 2;
-  const bool skips_nan = call.is_named("nanmedian");
   return element_at(
       sorted_with_positions(x, false),
-      skips_nan ? middle : select(numbers < call.builder().integer(x.dim(-1)), numbers, middle));
+      kSkipsNan ? middle : select(numbers < call.builder().integer(x.dim(-1)), numbers, middle));
 }
 
 // The end of the first of the longest runs.
@@ -153,7 +153,8 @@ void add_sorting(Table& table) {
   table.add("sort.stable", sort);
   table.add("topk", top_k);
   table.add("kthvalue", kth_value);
-  table.add("median median.dim nanmedian nanmedian.dim", median);
+  table.add("median median.dim", median<false>);
+  table.add("nanmedian nanmedian.dim", median<true>);
   table.add("mode", mode);
   table.add("searchsorted.Tensor searchsorted.Scalar",
             [](Call& call) { return search(call, "sorted_sequence"); });
@@ -161,7 +162,7 @@ void add_sorting(Table& table) {
             [](Call& call) { return search(call, "boundaries"); });
   table.add("nonzero_static", nonzero_static, {.complex = true, .derives_sizes = true});
   table.add("torch_pjrt::repeat_interleave", repeat_interleave);
-  table.add("histc", histogram, {.fixed = {"min", "max"}});
+  table.add("histc", histogram, {.static_scalars = {"min", "max"}});
 }
 
 }  // namespace torch_pjrt::ops

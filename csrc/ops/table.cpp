@@ -19,7 +19,7 @@ const Table& lowerings() {
     for (auto* add_family :
          {add_activations,   add_attention,  add_convolution,    add_distances,  add_embedding,
           add_fourier,       add_indexing,   add_linear_algebra, add_losses,     add_movement,
-          add_normalization, add_optimizers, add_pointwise,      add_pooling,    add_products,
+          add_normalization, add_optimizers, add_pointwise,      add_pooling,    add_matmul,
           add_random,        add_recurrent,  add_reductions,     add_resampling, add_sorting,
           add_special}) {
       add_family(*all);

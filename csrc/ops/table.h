@@ -24,10 +24,13 @@ using Lower = std::function<Results(Call&)>;
 struct Traits {
   // Without this, complex operands run on the CPU.
   bool complex = false;
-  // Arguments of type Scalar ride on the node, but for these, which are part of the signature.
-  std::vector<std::string> fixed;
-  // Arguments of type float are part of the signature, but for these, which ride on the node.
-  std::vector<std::string> riding;
+  // A static number is part of the signature, and a dynamic one may change between calls. Arguments
+  // of type Scalar are dynamic, but for these.
+  std::vector<std::string> static_scalars;
+  // Arguments of type float are static, but for these.
+  std::vector<std::string> dynamic_floats;
+  // For a family with a form for each: how many of the last axes the op works along.
+  int64_t spatial_rank = 0;
   // The CPU's kernel is tried on zeros, or on ones for an op that would refuse zeros.
   bool probes_ones = false;
   // A result's size may be worked out from the arguments, rather than be one of their sizes.
@@ -75,7 +78,7 @@ void add_normalization(Table& table);
 void add_optimizers(Table& table);
 void add_pointwise(Table& table);
 void add_pooling(Table& table);
-void add_products(Table& table);
+void add_matmul(Table& table);
 void add_random(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);

@@ -23,7 +23,8 @@ bool provides(const PJRT_Api* api, Entry PJRT_Api::* entry, size_t offset) {
 template <typename Entry, typename Args>
 Args call(const PJRT_Api* api, Entry PJRT_Api::* entry, size_t offset, const char* name,
           Args args) {
-  if (!provides(api, entry, offset)) throw Error(cat("the PJRT plugin does not provide ", name));
+  if (!provides(api, entry, offset))
+    throw Error(str_cat("the PJRT plugin does not provide ", name));
   check(api, (api->*entry)(&args), name);
   return args;
 }

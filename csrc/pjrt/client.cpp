@@ -83,6 +83,8 @@ class Dropped {
   Buffers buffers_;
 };
 
+const NoDestructor<Dropped> kDropped;
+
 // The executable apart from its device, which some calls want.
 auto unloaded(const PJRT_Api* api, const Executable& executable) {
   const auto destroy = [api](PJRT_Executable* compiled) {
@@ -110,7 +112,7 @@ void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
   if (kind.code == PJRT_Error_Code_RESOURCE_EXHAUSTED) {
     throw OutOfMemory(text);
   }
-  throw Error(cat(text, " (from ", call, ")"));
+  throw Error(str_cat(text, " (from ", call, ")"));
 }
 
 void count_as_used(Buffer& buffer, int64_t bytes) {
@@ -121,15 +123,13 @@ void count_as_used(Buffer& buffer, int64_t bytes) {
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
   if (counted_bytes != 0) memory->add(-counted_bytes);
   release([&] {
-    if (counted_bytes > 0 && counted_bytes <= kLargestDropped &&
-        immortal<Dropped>().add(api, buffer))
-      return;
+    if (counted_bytes > 0 && counted_bytes <= kLargestDropped && kDropped->add(api, buffer)) return;
     PJRT_CALL(api, PJRT_Buffer_Destroy, .buffer = buffer);
   });
 }
 
 void free_dropped_buffers() {
-  for (const auto& [api, buffer] : immortal<Dropped>().take()) Release{api}(buffer);
+  for (const auto& [api, buffer] : kDropped->take()) Release{api}(buffer);
 }
 
 void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
@@ -161,7 +161,7 @@ Description Client::describe() const {
   const auto kind = PJRT_CALL(api_, PJRT_DeviceDescription_Kind, .device_description = device);
   const PJRT_Api_Version& version = api_->pjrt_api_version;
   Description description{.library_path = plugin_.library_path(),
-                          .api_version = cat(version.major_version, '.', version.minor_version),
+                          .api_version = str_cat(version.major_version, '.', version.minor_version),
                           .platform = platform(),
                           .platform_version = {build.platform_version, build.platform_version_size},
                           .kind = {kind.device_kind, kind.device_kind_size}};
@@ -188,7 +188,7 @@ Buffer Client::upload(const void* data, const Type& type) const {
 
 void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
                       std::span<std::byte> out) const {
-  if (is_host()) {
+  if (is_cpu()) {
     await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = buffer.get()).event);
     const auto memory =
         PJRT_CALL(api_, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = buffer.get());
@@ -226,7 +226,7 @@ Type Client::type_of(const Buffer& buffer) const {
   const auto element = PJRT_CALL(api_, PJRT_Buffer_ElementType, .buffer = buffer.get()).type;
   const auto* found = std::ranges::find(kBufferTypes, element);
   if (found == kBufferTypes.end()) {
-    throw Error(cat("the xla device has no dtype for PJRT's element type ", element));
+    throw Error(str_cat("the xla device has no dtype for PJRT's element type ", element));
   }
   const auto shape = PJRT_CALL(api_, PJRT_Buffer_Dimensions, .buffer = buffer.get());
   return {static_cast<DType>(found - kBufferTypes.begin()),

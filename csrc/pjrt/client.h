@@ -51,7 +51,7 @@ class Client {
   const Plugin& plugin() const { return plugin_; }
   const PJRT_Api* api() const { return api_; }
   const std::string& platform() const { return plugin_.platform(); }
-  bool is_host() const { return plugin_.is_host(); }
+  bool is_cpu() const { return plugin_.is_cpu(); }
   // The device's number among all those that the plugin knows, in any process.
   int64_t id() const { return id_; }
   Memory& memory() const { return memory_; }

@@ -2,6 +2,7 @@
 // (XLA FFI 0.1, PJRT FFI extension 3). Each stops at the last field we need.
 #include "pjrt/ffi.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <latch>
@@ -92,7 +93,12 @@ struct ArrayBuffer {
   size_t rank;
   const int64_t* dims;
 
-  HostArray array() const { return {data, {dims, rank}}; }
+  FfiArray array() const {
+    // XLA's PrimitiveType, in the order of DType.
+    constexpr std::array kCodes = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
+    return {
+        data, static_cast<DType>(std::ranges::find(kCodes, dtype) - kCodes.begin()), {dims, rank}};
+  }
 };
 
 struct BufferList {
@@ -194,20 +200,22 @@ struct FfiFrame {
   abi::AttributeList attributes;
 };
 
-size_t HostCall::operand_count() const { return frame_->operands.size; }
+size_t FfiCall::operand_count() const { return frame_->operands.size; }
 
-HostArray HostCall::operand(size_t index) const { return frame_->operands.buffers[index]->array(); }
+size_t FfiCall::result_count() const { return frame_->results.size; }
 
-HostArray HostCall::result(size_t index) const { return frame_->results.buffers[index]->array(); }
+FfiArray FfiCall::operand(size_t index) const { return frame_->operands.buffers[index]->array(); }
 
-int64_t HostCall::thread_count() const {
+FfiArray FfiCall::result(size_t index) const { return frame_->results.buffers[index]->array(); }
+
+int64_t FfiCall::thread_count() const {
   int64_t count = 1;
   const abi::Api& api = *frame_->api;
   api.succeeds(api.thread_count, {sizeof(abi::ThreadCountArgs), nullptr, frame_->context, &count});
   return count;
 }
 
-void HostCall::in_parallel(int64_t count, const std::function<void(int64_t)>& work) const {
+void FfiCall::in_parallel(int64_t count, const std::function<void(int64_t)>& work) const {
   using Helper = std::shared_ptr<SharedLoop>;
   const auto help = [](void* data) {
     (*std::unique_ptr<Helper>(static_cast<Helper*>(data)))->help();
@@ -224,12 +232,12 @@ void HostCall::in_parallel(int64_t count, const std::function<void(int64_t)>& wo
   loop->finish();
 }
 
-std::span<const int64_t> HostCall::config() const {
+std::span<const int64_t> FfiCall::config() const {
   if (frame_->attributes.size == 0) return {};
   return {frame_->attributes.values[0]->data, frame_->attributes.values[0]->size};
 }
 
-void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
+void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept {
   if (frame->extensions != nullptr && frame->extensions->type == abi::MetadataExtension::kType) {
     abi::Metadata* metadata =
         reinterpret_cast<abi::MetadataExtension*>(frame->extensions)->metadata;
@@ -238,7 +246,7 @@ void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
     return nullptr;
   }
   try {
-    function(HostCall(*frame));
+    function(FfiCall(*frame));
     return nullptr;
   } catch (const std::exception& error) {
     abi::CreateErrorArgs args{.struct_size = sizeof(abi::CreateErrorArgs),
@@ -248,14 +256,12 @@ void* run_host_function(FfiFrame* frame, HostFunction function) noexcept {
   }
 }
 
-bool has_host_functions(const Client& client) {
-  return client.is_host() && find_extension(client) != nullptr;
-}
+bool has_ffi(const Client& client) { return client.is_cpu() && find_extension(client) != nullptr; }
 
 void register_handler(const Client& client, std::string_view name, FfiHandler handler) {
-  if (!has_host_functions(client)) {
-    throw Error(cat(name, " needs a CPU plugin with XLA's FFI, which this plugin for '",
-                    client.platform(), "' is not"));
+  if (!has_ffi(client)) {
+    throw Error(str_cat(name, " needs a CPU plugin with XLA's FFI, which this plugin for '",
+                        client.platform(), "' is not"));
   }
   constexpr std::string_view kPlatform = "Host";
   abi::RegisterArgs args{.struct_size = sizeof(abi::RegisterArgs),

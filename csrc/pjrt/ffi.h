@@ -1,4 +1,4 @@
-// Host functions that a program calls through XLA's foreign function interface.
+// Our own functions that a program calls through XLA's foreign function interface.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +12,21 @@ namespace torch_pjrt::pjrt {
 
 struct FfiFrame;
 
-struct HostArray {
+struct FfiArray {
   void* data;
+  DType dtype;
   std::span<const int64_t> dims;
 };
 
 // One call's buffers, and the integers that hlo::custom_call was given.
-class HostCall {
+class FfiCall {
  public:
-  explicit HostCall(const FfiFrame& frame) : frame_(&frame) {}
+  explicit FfiCall(const FfiFrame& frame) : frame_(&frame) {}
 
   size_t operand_count() const;
-  HostArray operand(size_t index) const;
-  HostArray result(size_t index) const;
+  size_t result_count() const;
+  FfiArray operand(size_t index) const;
+  FfiArray result(size_t index) const;
   std::span<const int64_t> config() const;
 
   int64_t thread_count() const;
@@ -36,19 +38,19 @@ class HostCall {
 };
 
 // An exception from the function fails the program with its message.
-using HostFunction = void (*)(const HostCall&);
+using FfiFunction = void (*)(const FfiCall&);
 using FfiHandler = void* (*)(FfiFrame*);
 
-bool has_host_functions(const Client& client);
+bool has_ffi(const Client& client);
 
-void* run_host_function(FfiFrame* frame, HostFunction function) noexcept;
+void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept;
 void register_handler(const Client& client, std::string_view name, FfiHandler handler);
 
 // Must precede the compilation of any program that calls `name`.
-template <HostFunction kFunction>
-void register_host_function(const Client& client, std::string_view name) {
+template <FfiFunction kFunction>
+void register_ffi_function(const Client& client, std::string_view name) {
   register_handler(client, name,
-                   [](FfiFrame* frame) { return run_host_function(frame, kFunction); });
+                   [](FfiFrame* frame) { return run_ffi_function(frame, kFunction); });
 }
 
 }  // namespace torch_pjrt::pjrt

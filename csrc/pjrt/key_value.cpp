@@ -24,7 +24,7 @@ PJRT_Error* callback(Args* args) {
     return kAnswer(*static_cast<const KeyValueStore*>(args->user_arg), key, args);
   } catch (const std::exception& error) {
     return error_for(args, PJRT_Error_Code_UNAVAILABLE,
-                     cat("the job's store failed on key '", key, "': ", error.what()));
+                     str_cat("the job's store failed on key '", key, "': ", error.what()));
   }
 }
 
@@ -46,7 +46,7 @@ PJRT_Error* put(const KeyValueStore& store, const std::string& key,
 PJRT_Error* try_get(const KeyValueStore& store, const std::string& key,
                     PJRT_KeyValueTryGetCallback_Args* args) {
   if (const auto value = store.find(key)) return hand_over(*value, args);
-  return error_for(args, PJRT_Error_Code_NOT_FOUND, cat("no rank has set key '", key, "'"));
+  return error_for(args, PJRT_Error_Code_NOT_FOUND, str_cat("no rank has set key '", key, "'"));
 }
 
 // Polls, as a store that blocks would hold up the plugin's other threads, and their puts.
@@ -60,8 +60,8 @@ PJRT_Error* get(const KeyValueStore& store, const std::string& key,
     std::this_thread::sleep_for(pause);
   }
   return error_for(args, PJRT_Error_Code_DEADLINE_EXCEEDED,
-                   cat("no rank set key '", key, "' within ", args->timeout_in_ms,
-                       " ms; every rank has to start the xla device"));
+                   str_cat("no rank set key '", key, "' within ", args->timeout_in_ms,
+                           " ms; every rank has to start the xla device"));
 }
 
 }  // namespace

@@ -14,8 +14,9 @@ std::atomic<int64_t> used_by_host_devices = 0;
 
 // The batch-size finders of Accelerate and Lightning know the error by its last sentence.
 OutOfMemory::OutOfMemory(const std::string& reason, const std::string& note)
-    : std::runtime_error(cat("xla out of memory: ", reason, ". ", note, note.empty() ? "" : ". ",
-                             "Try a smaller batch, as for CUDA out of memory.")),
+    : std::runtime_error(str_cat("xla out of memory: ", reason, ". ", note,
+                                 note.empty() ? "" : ". ",
+                                 "Try a smaller batch, as for CUDA out of memory.")),
       reason_(reason) {}
 
 void Memory::set_limit(int64_t bytes, std::optional<int64_t> host_limit) {
@@ -64,8 +65,8 @@ bool Memory::fits(int64_t bytes) const {
 }
 
 void Memory::refuse(int64_t bytes) const {
-  throw OutOfMemory(cat("tried to allocate ", static_cast<uint64_t>(bytes) >> 20, " MiB, with ",
-                        used() >> 20, " MiB of ", limit_ >> 20, " MiB in use"));
+  throw OutOfMemory(str_cat("tried to allocate ", static_cast<uint64_t>(bytes) >> 20, " MiB, with ",
+                            used() >> 20, " MiB of ", limit_ >> 20, " MiB in use"));
 }
 
 }  // namespace torch_pjrt::pjrt

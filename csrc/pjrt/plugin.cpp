@@ -16,13 +16,14 @@ constexpr int kOldestMinorVersion = 41;
 
 void check_version(const PJRT_Api& api, const std::string& path) {
   if (api.struct_size < offsetof(PJRT_Api, pjrt_api_version) + sizeof(PJRT_Api_Version)) {
-    throw Error(cat("the PJRT plugin ", path, " does not say its API version"));
+    throw Error(str_cat("the PJRT plugin ", path, " does not say its API version"));
   }
   const int major = api.pjrt_api_version.major_version;
   const int minor = api.pjrt_api_version.minor_version;
   if (major == PJRT_API_MAJOR && minor >= kOldestMinorVersion) return;
-  throw Error(cat("the PJRT plugin ", path, " has API version ", major, '.', minor, ", expected ",
-                  PJRT_API_MAJOR, '.', kOldestMinorVersion, " or a later ", PJRT_API_MAJOR, ".x"));
+  throw Error(str_cat("the PJRT plugin ", path, " has API version ", major, '.', minor,
+                      ", expected ", PJRT_API_MAJOR, '.', kOldestMinorVersion, " or a later ",
+                      PJRT_API_MAJOR, ".x"));
 }
 
 // Without one of these no program could run. Any other is checked when it is called.
@@ -50,15 +51,16 @@ void check_entry_points(const PJRT_Api* api, const std::string& path) {
   REQUIRE(PJRT_Buffer_ToHostBuffer);
 #undef REQUIRE
   if (missing.empty()) return;
-  throw Error(
-      cat("the PJRT plugin ", path, " does not provide ", join(missing, ", ", std::identity())));
+  throw Error(str_cat("the PJRT plugin ", path, " does not provide ",
+                      join(missing, ", ", std::identity())));
 }
 
 const PJRT_Api* api_of(void* library, const std::string& path) {
-  if (library == nullptr) throw Error(cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
+  if (library == nullptr)
+    throw Error(str_cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
   auto* get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
   const PJRT_Api* api = get_api == nullptr ? nullptr : get_api();
-  if (api == nullptr) throw Error(cat(path, " is not a PJRT plugin: it offers no GetPjrtApi"));
+  if (api == nullptr) throw Error(str_cat(path, " is not a PJRT plugin: it offers no GetPjrtApi"));
   check_version(*api, path);
   check_entry_points(api, path);
   return api;
@@ -116,16 +118,16 @@ Plugin::Plugin(const std::string& library_path, const ClientOptions& options,
     PJRT_CALL(api_, PJRT_Plugin_Initialize, .extension_start = nullptr);
     client_ = create_client(api_, options, std::move(store));
   } catch (const Error& error) {
-    throw Error(cat("the PJRT plugin ", library_path, " could not start: ", error.what()));
+    throw Error(str_cat("the PJRT plugin ", library_path, " could not start: ", error.what()));
   }
   const auto own = PJRT_CALL(api_, PJRT_Client_AddressableDevices, .client = client_);
   devices_.assign(own.addressable_devices, own.addressable_devices + own.num_addressable_devices);
-  if (devices_.empty()) throw Error(cat("the PJRT plugin ", library_path, " found no device"));
+  if (devices_.empty()) throw Error(str_cat("the PJRT plugin ", library_path, " found no device"));
   spans_processes_ =
       PJRT_CALL(api_, PJRT_Client_Devices, .client = client_).num_devices > devices_.size();
   const auto name = PJRT_CALL(api_, PJRT_Client_PlatformName, .client = client_);
   platform_.assign(name.platform_name, name.platform_name_size);
-  if (is_host() && pools_memory) pool_large_allocations(library);
+  if (is_cpu() && pools_memory) pool_large_allocations(library);
 }
 
 }  // namespace torch_pjrt::pjrt

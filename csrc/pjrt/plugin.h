@@ -33,7 +33,7 @@ class Plugin {
   PJRT_Client* client() const { return client_; }
   const std::string& platform() const { return platform_; }
   // Whether device memory is this process's own, in row-major order.
-  bool is_host() const { return platform_ == "cpu"; }
+  bool is_cpu() const { return platform_ == "cpu"; }
   // Those that this process can use. There is at least one.
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
   // Whether it knows devices of other processes too, and so has collectives that reach them.

@@ -6,17 +6,17 @@
 #include "base/timeline.h"
 #include "debug/graph_text.h"
 #include "debug/reporter.h"
-#include "device/guard.h"
-#include "device/tensor.h"
-#include "graph/runtime.h"
 #include "python/bindings.h"
+#include "runtime/runtime.h"
+#include "tensor/guard.h"
+#include "tensor/tensor.h"
 
 namespace py = pybind11;
 
 namespace torch_pjrt::python {
 namespace {
 
-using graph::Runtime;
+using runtime::Runtime;
 
 struct FindingListener {
   std::vector<std::tuple<std::string, std::string, std::string, int>> finish() {
@@ -29,7 +29,7 @@ struct FindingListener {
     return all;
   }
 
-  std::optional<graph::SiteTracking> tracking{std::in_place};
+  std::optional<SiteTracking> tracking{std::in_place};
   Listener<debug::Finding> listener;
 };
 
@@ -43,32 +43,33 @@ py::list finish_spans(Listener<Span>& listener) {
 
 std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
                           const std::string& format, bool source_lines) {
-  const DeviceScope scope = tensors && !tensors->empty() ? device::on_device_of(tensors->front())
+  const DeviceScope scope = tensors && !tensors->empty() ? tensor::on_device_of(tensors->front())
                                                          : DeviceScope(current_device);
   Runtime& runtime = Runtime::get();
-  std::optional<std::vector<graph::Storage*>> storages;
+  std::optional<std::vector<trace::Storage*>> storages;
   if (tensors) {
     storages.emplace();
     for (const at::Tensor& tensor : *tensors) {
-      storages->push_back(&device::storage_of(tensor));
-      TORCH_CHECK_VALUE(tensor.device() == device::xla_device(),
-                        "expected tensors of one device, got ", device::xla_device(), " and ",
+      storages->push_back(&tensor::storage_of(tensor));
+      TORCH_CHECK_VALUE(tensor.device() == tensor::xla_device(),
+                        "expected tensors of one device, got ", tensor::xla_device(), " and ",
                         tensor.device());
     }
   }
-  graph::Cut cut = runtime.tape().preview(storages);
+  trace::Cut cut = runtime.tape().preview(storages);
   cut.keep_only_what_outputs_need();
-  graph::CompileOptions options = runtime.compile_options();
-  options.host_kernels = false;
-  options.portable = format == "stablehlo";
+  compile::CompileOptions options = runtime.compile_options();
+  options.target.cpu_kernels = false;
+  if (format == "stablehlo") options.target = hlo::Target::for_export();
   options.source_lines = options.source_lines && source_lines;
-  return debug::graph_text(format, cut, graph::ScalarPlan(cut.graph.scalars, nullptr),
+  return debug::graph_text(format,
+                           compile::ScalarPlan(cut.graph.scalars, nullptr).bind(cut.computation()),
                            runtime.client(), options);
 }
 
 const char* state_of(const at::Tensor& tensor) {
-  const DeviceScope scope = device::on_device_of(tensor);
-  const auto [value, pending, type] = Runtime::get().tape().contents_of(device::storage_of(tensor));
+  const DeviceScope scope = tensor::on_device_of(tensor);
+  const auto [value, pending, type] = Runtime::get().tape().contents_of(tensor::storage_of(tensor));
   if (!value) return "never written";
   if (!value->settled) return pending ? "pending" : "launched";
   return value->error ? "failed" : "computed";
@@ -90,7 +91,7 @@ py::dict device_description() {
 
 }  // namespace
 
-graph::ObserverFactory observer_factory(const py::handle& settings) {
+runtime::ObserverFactory observer_factory(const py::handle& settings) {
   set_library_prefixes(settings.attr("library_prefixes").cast<std::vector<std::string>>());
   const auto text = [&](const char* name) { return settings.attr(name).cast<std::string>(); };
   const debug::Settings common{.explain_level = settings.attr("explain_level").cast<int>(),
@@ -101,13 +102,13 @@ graph::ObserverFactory observer_factory(const py::handle& settings) {
                                .source_lines = settings.attr("source_lines").cast<bool>()};
   return [common](int device) {
     debug::Settings own = common;
-    if (device != 0) own.explain_prefix = cat("xla:", device, ": ");
+    if (device != 0) own.explain_prefix = str_cat("xla:", device, ": ");
     return std::make_shared<debug::Reporter>(std::move(own));
   };
 }
 
 void bind_debugging(py::module_& module) {
-  graph::set_site_finder(find_user_line);
+  set_site_finder(find_user_line);
   register_with_profiler();
   py::class_<FindingListener>(module, "FindingListener")
       .def(py::init<>())

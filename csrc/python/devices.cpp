@@ -2,44 +2,44 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "device/guard.h"
-#include "device/tensor.h"
+#include "cpu/registration.h"
 #include "distributed/backend.h"
-#include "graph/runtime.h"
-#include "kernels/kernels.h"
 #include "python/bindings.h"
+#include "runtime/runtime.h"
+#include "tensor/guard.h"
+#include "tensor/tensor.h"
 
 namespace py = pybind11;
 
 namespace torch_pjrt::python {
 namespace {
 
-using graph::Runtime;
+using runtime::Runtime;
 
 template <typename T>
 T field(const py::handle& record, const char* name) {
   return record.attr(name).cast<T>();
 }
 
-std::optional<graph::DiskCache> disk_cache_of(const py::handle& chosen) {
+std::optional<compile::DiskCache> disk_cache_of(const py::handle& chosen) {
   if (chosen.is_none()) return std::nullopt;
-  return graph::DiskCache{.folder = field<std::string>(chosen, "folder"),
-                          .read_only = field<bool>(chosen, "read_only"),
-                          .capacity_bytes = field<int64_t>(chosen, "capacity_bytes"),
-                          .context = field<std::string>(chosen, "context")};
+  return compile::DiskCache{.folder = field<std::string>(chosen, "folder"),
+                            .read_only = field<bool>(chosen, "read_only"),
+                            .capacity_bytes = field<int64_t>(chosen, "capacity_bytes"),
+                            .context = field<std::string>(chosen, "context")};
 }
 
 // From a torch_pjrt.plugin.Setup.
-graph::Setup setup_of(const py::handle& chosen) {
+runtime::Setup setup_of(const py::handle& chosen) {
   const py::object debugging = chosen.attr("debugging");
-  graph::Setup setup{
+  runtime::Setup setup{
       .library_path = field<std::string>(chosen, "library_path"),
       .client_options = field<pjrt::ClientOptions>(chosen, "client_options"),
       .environment = field<std::map<std::string, std::string>>(chosen, "environment"),
       .advice = field<std::string>(chosen, "advice"),
       .local_rank = field<std::optional<int64_t>>(chosen, "local_rank"),
       .compile_options = {.overrides = field<pjrt::Options>(chosen, "compile_options"),
-                          .host_kernels = field<bool>(chosen, "cpu_kernels"),
+                          .target = {.cpu_kernels = field<bool>(chosen, "cpu_kernels")},
                           .source_lines = field<bool>(debugging, "source_lines"),
                           .longest_stage = field<size_t>(chosen, "longest_stage")},
       .tentative_overrides = field<pjrt::Options>(chosen, "tentative_options"),
@@ -55,7 +55,7 @@ graph::Setup setup_of(const py::handle& chosen) {
     setup.store = distributed::key_values_at(store.cast<c10::intrusive_ptr<c10d::Store>>());
   }
   for (const py::handle dtype : chosen.attr("missing_dtypes")) {
-    setup.missing_dtypes.push_back(device::to_dtype(dtype.cast<c10::ScalarType>()));
+    setup.missing_dtypes.push_back(tensor::to_dtype(dtype.cast<c10::ScalarType>()));
   }
   return setup;
 }
@@ -63,28 +63,29 @@ graph::Setup setup_of(const py::handle& chosen) {
 // The functions are leaked, as they are needed until the interpreter is gone.
 void set_plugin_chooser(const py::function& choose, const py::function& expect_devices,
                         const py::function& roll_back) {
-  Runtime::set_host({.choose_setup =
-                         [choose = choose.inc_ref()] {
-                           const py::gil_scoped_acquire gil;
-                           return setup_of(choose());
-                         },
-                     .expect_devices =
-                         [expect = expect_devices.inc_ref()] {
-                           const py::gil_scoped_acquire gil;
-                           return expect().cast<int>();
-                         },
-                     .register_kernels = kernels::register_kernels,
-                     .check_interrupt = check_interrupt,
-                     .warn = warn_at_user_line,
-                     .roll_back =
-                         [roll_back = roll_back.inc_ref()](const std::vector<int64_t>& cancelled) {
-                           const py::gil_scoped_acquire gil;
-                           roll_back(cancelled);
-                         }});
+  Runtime::set_callbacks(
+      {.choose_setup =
+           [choose = choose.inc_ref()] {
+             const py::gil_scoped_acquire gil;
+             return setup_of(choose());
+           },
+       .expect_devices =
+           [expect = expect_devices.inc_ref()] {
+             const py::gil_scoped_acquire gil;
+             return expect().cast<int>();
+           },
+       .register_kernels = cpu::register_kernels,
+       .check_interrupt = check_interrupt,
+       .warn = warn_at_user_line,
+       .roll_back =
+           [roll_back = roll_back.inc_ref()](const std::vector<int64_t>& cancelled) {
+             const py::gil_scoped_acquire gil;
+             roll_back(cancelled);
+           }});
 }
 
 void set_disk_cache(const py::object& chosen) {
-  const std::optional<graph::DiskCache> cache = disk_cache_of(chosen);
+  const std::optional<compile::DiskCache> cache = disk_cache_of(chosen);
   const py::gil_scoped_release release;
   for (Runtime* runtime : Runtime::of_this_rank()) runtime->set_disk_cache(cache);
 }
@@ -103,7 +104,7 @@ void bind_devices(py::module_& module) {
   module.def("current_device", [] { return current_device; });
   module.def(
       "set_device",
-      [](c10::DeviceIndex index) { current_device = device::checked_index({at::kXLA, index}); },
+      [](c10::DeviceIndex index) { current_device = tensor::checked_index({at::kXLA, index}); },
       WithoutGil());
   module.def("set_ranks_are_threads", distributed::set_ranks_are_threads);
 }

@@ -10,8 +10,8 @@
 #include <optional>
 
 #include "base/timeline.h"
-#include "graph/runtime.h"
 #include "python/bindings.h"
+#include "runtime/runtime.h"
 
 namespace torch_pjrt::python {
 namespace {
@@ -32,7 +32,7 @@ class Session final : public libkineto::IActivityProfilerSession {
   // Waits for what has been launched, as the profiler does for a GPU.
   void stop() override {
     try {
-      for (graph::Runtime* runtime : graph::Runtime::of_this_rank()) runtime->wait();
+      for (runtime::Runtime* runtime : runtime::Runtime::of_this_rank()) runtime->wait();
     } catch (const pybind11::error_already_set&) {
       PyErr_SetInterrupt();  // Kineto must be left to finish first.
     }

@@ -11,9 +11,7 @@ namespace py = pybind11;
 namespace torch_pjrt::python {
 namespace {
 
-using graph::Site;
-
-struct LibraryPrefixes : std::vector<std::string> {};
+const NoDestructor<std::vector<std::string>> kLibraryPrefixes;
 
 std::string_view view_of(PyObject* text) {
   const char* characters = PyUnicode_AsUTF8(text);
@@ -27,7 +25,7 @@ bool is_installed(std::string_view file) {
 
 bool is_library(std::string_view file) {
   // Packages may be installed inside the standard library's folder.
-  return std::ranges::any_of(immortal<LibraryPrefixes>(), [&](const std::string& prefix) {
+  return std::ranges::any_of(*kLibraryPrefixes, [&](const std::string& prefix) {
     return file.starts_with(prefix) && !is_installed(file.substr(prefix.size()));
   });
 }
@@ -59,18 +57,18 @@ const Site* first_user_line(Frame frame) {
     if (is_installed(file)) {
       in_package = std::move(site);
     } else {
-      own = graph::intern(std::move(site));
+      own = intern_site(std::move(site));
     }
   }
   if (!in_package) return own;
   in_package->caller = own;
-  return graph::intern(std::move(*in_package));
+  return intern_site(std::move(*in_package));
 }
 
 }  // namespace
 
 void set_library_prefixes(std::vector<std::string> prefixes) {
-  immortal<LibraryPrefixes>() = {std::move(prefixes)};
+  *kLibraryPrefixes = std::move(prefixes);
 }
 
 const Site* find_user_line() {

@@ -17,7 +17,7 @@ const char* name_of(Reduction reduction) {
   return kNames.at(static_cast<size_t>(reduction));
 }
 
-void Collective::append_to(Words& words) const {
+void Collective::append_to(CacheKey& words) const {
   words.insert(words.end(), {static_cast<int64_t>(kind), static_cast<int64_t>(dtype),
                              static_cast<int64_t>(reduction), root});
   append_list(words, counts);

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/cache_key.h"
 #include "base/type.h"
-#include "base/words.h"
 
 namespace torch_pjrt::transport {
 
@@ -47,7 +47,7 @@ struct Collective {
     return kind == Kind::kAllReduce || (kind == Kind::kReduce && rank == root);
   }
 
-  void append_to(Words& words) const;
+  void append_to(CacheKey& words) const;
   static Collective from(std::span<const int64_t> words);
 };
 

@@ -34,7 +34,7 @@ struct Engine::Group : Membership, Connections {
       completed = operations.front().number();
       operations.pop_front();
     }
-    if (moved) ++moves;
+    if (moved) ++varies;
     return moved;
   }
 
@@ -63,9 +63,9 @@ struct Engine::Group : Membership, Connections {
     if (first == needed.end() || (goal.any_peer_will_do && !std::ranges::all_of(needed, gone))) {
       return std::nullopt;
     }
-    return links[*first]->peer_abort().value_or(cat("rank ", members[*first],
-                                                    " died or left the group before ", goal.title(),
-                                                    " was complete"));
+    return links[*first]->peer_abort().value_or(str_cat("rank ", members[*first],
+                                                        " died or left the group before ",
+                                                        goal.title(), " was complete"));
   }
 
   void fail(const std::string& reason) {
@@ -78,14 +78,14 @@ struct Engine::Group : Membership, Connections {
   }
 
   void check() const {
-    if (failure) throw Error(cat("xla process group '", name, "': ", *failure));
+    if (failure) throw Error(str_cat("xla process group '", name, "': ", *failure));
   }
 
   std::vector<Mailbox> mailboxes = std::vector<Mailbox>(members.size());
   std::deque<Operation> operations;
   int64_t started = 0;
   int64_t completed = 0;
-  uint64_t moves = 0;
+  uint64_t varies = 0;
   std::optional<std::string> failure;
 };
 
@@ -142,7 +142,7 @@ void Engine::abort(GroupId id, const std::string& reason) {
   const Lock lock(mutex_);
   if (!groups_.contains(id)) return;
   Group& group = *find(id);
-  group.fail(cat("aborted by rank ", group.members[group.rank], ": ", reason));
+  group.fail(str_cat("aborted by rank ", group.members[group.rank], ": ", reason));
 }
 
 void Engine::set_timeout(GroupId id, std::chrono::milliseconds timeout) {
@@ -203,16 +203,16 @@ void Engine::receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t
   Lock lock(mutex_);
   const std::shared_ptr<Group> group = find(id);
   Mailbox& mailbox = group->mailboxes[peer];
-  const auto title = [&] { return cat("recv #", number + 1, " with tag ", envelope.tag); };
+  const auto title = [&] { return str_cat("recv #", number + 1, " with tag ", envelope.tag); };
   const auto sender = [&] { return Dims{peer}; };
   drive(lock, *group, {[&] { return mailbox.has(envelope.tag, number); }, title, sender, sender});
   const Message message = mailbox.take(envelope.tag, number);
   const Envelope& sent = message.envelope;
   if (sent.dtype != envelope.dtype || sent.count != envelope.count) {
-    group->fail(cat("ranks disagree on ", title(), ": rank ", group->members[peer], " sent ",
-                    sent.count, ' ', name_of(sent.dtype), " elements, but rank ",
-                    group->members[group->rank], " expected ", envelope.count, ' ',
-                    name_of(envelope.dtype), " elements"));
+    group->fail(str_cat("ranks disagree on ", title(), ": rank ", group->members[peer], " sent ",
+                        sent.count, ' ', name_of(sent.dtype), " elements, but rank ",
+                        group->members[group->rank], " expected ", envelope.count, ' ',
+                        name_of(envelope.dtype), " elements"));
     group->check();
   }
   lock.unlock();
@@ -230,9 +230,9 @@ int64_t Engine::wait_for_sender(GroupId id, int64_t tag, const Dims& numbers) {
     }
     return sender >= 0;
   };
-  drive(
-      lock, *group,
-      {any_arrived, [&] { return cat("recv from any rank with tag ", tag); }, peers, peers, true});
+  drive(lock, *group,
+        {any_arrived, [&] { return str_cat("recv from any rank with tag ", tag); }, peers, peers,
+         true});
   return sender;
 }
 
@@ -252,7 +252,7 @@ void Engine::check_alive(const Dims& ranks) {
     for (int64_t rank : group->name == kDefaultGroup ? ranks : Dims()) {
       if (rank < std::ssize(group->links) && group->links[rank] &&
           group->links[rank]->check_peer_left()) {
-        throw Error(cat("rank ", rank, " died or left before a group with it could be formed"));
+        throw Error(str_cat("rank ", rank, " died or left before a group with it could be formed"));
       }
     }
   }
@@ -267,10 +267,10 @@ void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
   is_waiting_ = true;
   Clock::time_point group_moved = Clock::now();
   Clock::time_point anything_moved = group_moved;
-  uint64_t moves = group.moves;
+  uint64_t varies = group.varies;
   while (!goal.reached() && !group.failure) {
     const Clock::time_point now = Clock::now();
-    if (std::exchange(moves, group.moves) != group.moves) group_moved = now;
+    if (std::exchange(varies, group.varies) != group.varies) group_moved = now;
     if (advance_all()) {
       anything_moved = now;
     } else if (now - anything_moved < kSpin) {
@@ -281,10 +281,10 @@ void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
       if (!group.advance()) group.fail(*obstacle);  // The peer may have written its part just now.
     } else if (now - group_moved > group.timeout) {
       const Dims absent = goal.absent();
-      group.fail(cat(goal.title(), " timed out on rank ", group.members[group.rank], " after ",
-                     group.timeout.count(), " ms: ranks [",
-                     join(pick(group.members, absent.empty() ? goal.needed() : absent)),
-                     absent.empty() ? "] stopped partway" : "] have not arrived"));
+      group.fail(str_cat(goal.title(), " timed out on rank ", group.members[group.rank], " after ",
+                         group.timeout.count(), " ms: ranks [",
+                         join(pick(group.members, absent.empty() ? goal.needed() : absent)),
+                         absent.empty() ? "] stopped partway" : "] have not arrived"));
     } else {
       sleep(lock);
     }

@@ -49,11 +49,11 @@ Operation::Operation(const Collective& collective, int64_t rank, const Dims& mem
       peers_(members.size()) {
   if (collective.kind != Kind::kAllToAll) {
     header_.elements = sum_of(collective.counts);
-    header_.shares_hash = HashWords()(collective.counts);
+    header_.shares_hash = CacheKeyHash()(collective.counts);
   }
   for (int64_t peer = 0; peer < std::ssize(collective.received_counts); ++peer) {
-    header_.balance += HashWords()({rank, peer, collective.counts[peer]}) -
-                       HashWords()({peer, rank, collective.received_counts[peer]});
+    header_.balance += CacheKeyHash()({rank, peer, collective.counts[peer]}) -
+                       CacheKeyHash()({peer, rank, collective.received_counts[peer]});
   }
   balance_ = header_.balance;
   peers_[rank] = {true, true};
@@ -206,29 +206,32 @@ void Operation::check(int64_t peer, const Header& theirs) const {
                      ours.root == theirs.root && ours.elements == theirs.elements &&
                      ours.offered == theirs.expected && ours.expected == theirs.offered;
   if (alike && ours.is_announcement != theirs.is_announcement) {
-    throw Error(cat("ranks disagree on collective #", ours.number, ": of ranks ", members_[rank_],
-                    " and ", members_[peer], ", one gave xla tensors and the other CPU tensors"));
+    throw Error(str_cat("ranks disagree on collective #", ours.number, ": of ranks ",
+                        members_[rank_], " and ", members_[peer],
+                        ", one gave xla tensors and the other CPU tensors"));
   }
   if (alike && ours.shares_hash == theirs.shares_hash) return;
-  throw Error(cat("ranks disagree on collective #", ours.number, ": rank ", members_[rank_],
-                  " called ", describe(ours), ", but rank ", members_[peer], " called ",
-                  describe(theirs),
-                  alike ? cat(", not shared out as [", join(collective_.counts), "]") : ""));
+  throw Error(
+      str_cat("ranks disagree on collective #", ours.number, ": rank ", members_[rank_], " called ",
+              describe(ours), ", but rank ", members_[peer], " called ", describe(theirs),
+              alike ? str_cat(", not shared out as [", join(collective_.counts), "]") : ""));
 }
 
 std::string Operation::describe(const Header& header) const {
   std::string text = name_of(header.kind);
-  if (header.reduction != Reduction::kNone) text += cat('(', name_of(header.reduction), ')');
+  if (header.reduction != Reduction::kNone) text += str_cat('(', name_of(header.reduction), ')');
   if (header.kind == Kind::kAllToAll) {
-    text += cat(" sending ", header.offered, " and expecting ", header.expected, ' ',
-                name_of(header.dtype), " elements");
+    text += str_cat(" sending ", header.offered, " and expecting ", header.expected, ' ',
+                    name_of(header.dtype), " elements");
   } else if (header.kind != Kind::kBarrier) {
-    text += cat(" of ", header.elements, ' ', name_of(header.dtype), " elements");
+    text += str_cat(" of ", header.elements, ' ', name_of(header.dtype), " elements");
   }
-  return header.root < 0 ? text : cat(text, " with root ", members_.at(header.root));
+  return header.root < 0 ? text : str_cat(text, " with root ", members_.at(header.root));
 }
 
-std::string Operation::title() const { return cat(name_of(header_.kind), " #", header_.number); }
+std::string Operation::title() const {
+  return str_cat(name_of(header_.kind), " #", header_.number);
+}
 
 Dims Operation::absent() const {
   Dims ranks = range(0, std::ssize(peers_));

@@ -22,7 +22,7 @@ struct BFloat16 {
 
 using Sources = std::span<const std::byte* const>;
 
-// The baseline's 128-bit vectors cannot keep up with memory. Only GCC can clone a template, and
+// The baseline's 128-bit vectors cannot keep up with memory. Only GCC can clone a primitive, and
 // its choice of clone runs before a sanitizer is ready.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define WIDEST_VECTORS [[gnu::target_clones("avx2", "default")]]

@@ -21,7 +21,7 @@ constexpr char kNotShared = '-';
 
 std::string random_name() {
   std::random_device source;
-  return cat(std::hex, std::setfill('0'), std::setw(8), source(), std::setw(8), source());
+  return str_cat(std::hex, std::setfill('0'), std::setw(8), source(), std::setw(8), source());
 }
 
 // Small enough to stay in a core's cache, and smaller in a large group.
@@ -29,11 +29,11 @@ size_t ring_bytes_for(size_t ranks) {
   return std::clamp(std::bit_floor((size_t{4} << 20) / ranks), size_t{64} << 10, size_t{512} << 10);
 }
 
-class Rendezvous {
+class Connector {
  public:
-  Rendezvous(const Membership& membership, const Meeting& meeting)
+  Connector(const Membership& membership, const Rendezvous& rendezvous)
       : self_(membership),
-        meeting_(meeting),
+        rendezvous_(rendezvous),
         size_(std::ssize(membership.members)),
         deadline_(Clock::now() + membership.timeout) {
     out_.links.resize(size_);
@@ -46,13 +46,13 @@ class Rendezvous {
       out_.sharing_failure = error.what();
     }
     roster_ = self_.rank == 0 ? lead_roll_call() : answer_roll_call();
-    meeting_.put(key("shared", self_.rank), share_with_lower_ranks());
+    rendezvous_.put(key("shared", self_.rank), share_with_lower_ranks());
     const std::vector<std::string> shared = collect("shared");
     accept_higher_ranks(shared);
     const auto is_apart = [](const std::string& row) { return row.find(kNotShared) != row.npos; };
     if (std::ranges::any_of(shared, is_apart)) relay_the_rest();
     // Rank 0 may host the store, so it must not go on, and perhaps exit, while others use it.
-    meeting_.put(key("done", self_.rank), "yes");
+    rendezvous_.put(key("done", self_.rank), "yes");
     if (self_.rank == 0) collect("done");
     return std::move(out_);
   }
@@ -61,31 +61,32 @@ class Rendezvous {
   // A store outlives destroyed groups and crashed runs, so nothing in it is trusted unless it
   // quotes a name drawn for this meeting. The roster is every rank's name, in order.
   std::string lead_roll_call() {
-    meeting_.put("leader", name_);
+    rendezvous_.put("leader", name_);
     std::vector<std::string> names(size_);
     names[0] = name_;
     wait_for_each(names, [&](int64_t rank) {
-      const std::string answer = meeting_.get(cat("answer/", rank));
+      const std::string answer = rendezvous_.get(str_cat("answer/", rank));
       return answer.starts_with(name_) ? answer.substr(kNameLength) : "";
     });
     std::string roster = join(names, "", std::identity());
-    meeting_.put("roster", roster);
+    rendezvous_.put("roster", roster);
     return roster;
   }
 
   std::string answer_roll_call() {
     std::string leader;
     while (true) {
-      if (const std::string latest = meeting_.get("leader"); latest != leader) {
+      if (const std::string latest = rendezvous_.get("leader"); latest != leader) {
         leader = latest;
-        meeting_.put(cat("answer/", self_.rank), leader + name_);
+        rendezvous_.put(str_cat("answer/", self_.rank), leader + name_);
       }
-      std::string roster = meeting_.get("roster");
+      std::string roster = rendezvous_.get("roster");
       if (roster.find(name_) != std::string::npos) return roster;
       pause([&] {
         Dims absent = range(0, size_);
         std::erase_if(absent, [&](int64_t rank) {
-          const std::string heard = meeting_.get(rank == 0 ? "leader" : cat("answer/", rank));
+          const std::string heard =
+              rendezvous_.get(rank == 0 ? "leader" : str_cat("answer/", rank));
           return rank == self_.rank || (!leader.empty() && heard.starts_with(leader));
         });
         return absent.empty() || leader.empty() ? Dims{0} : absent;
@@ -131,7 +132,7 @@ class Rendezvous {
   }
 
   void relay_the_rest() {
-    const std::shared_ptr<Wire> wire = meeting_.connect_wire(key("wire", 0));
+    const std::shared_ptr<Wire> wire = rendezvous_.connect_wire(key("wire", 0));
     for (int64_t peer = 0; peer < size_; ++peer) {
       if (peer == self_.rank || out_.links[peer]) continue;
       Relay::Started started = Relay::start(wire, peer, size_t{2} << 20);
@@ -141,12 +142,12 @@ class Rendezvous {
   }
 
   std::string key(const char* step, int64_t rank) const {
-    return cat(roster_.substr(0, kNameLength), '/', step, '/', rank);
+    return str_cat(roster_.substr(0, kNameLength), '/', step, '/', rank);
   }
 
   std::vector<std::string> collect(const char* step) {
     std::vector<std::string> values(size_);
-    wait_for_each(values, [&](int64_t rank) { return meeting_.get(key(step, rank)); });
+    wait_for_each(values, [&](int64_t rank) { return rendezvous_.get(key(step, rank)); });
     return values;
   }
 
@@ -166,16 +167,17 @@ class Rendezvous {
 
   void pause(const std::function<Dims()>& absent) {
     if (Clock::now() > deadline_) {
-      throw Error(cat("group '", self_.name, "' could not be formed within ", self_.timeout.count(),
-                      " ms: ranks [", join(pick(self_.members, absent())), "] have not arrived"));
+      throw Error(str_cat("group '", self_.name, "' could not be formed within ",
+                          self_.timeout.count(), " ms: ranks [",
+                          join(pick(self_.members, absent())), "] have not arrived"));
     }
-    meeting_.check_interrupt();
+    rendezvous_.check_interrupt();
     std::this_thread::sleep_for(pause_);
     pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(20'000));
   }
 
   const Membership& self_;
-  const Meeting& meeting_;
+  const Rendezvous& rendezvous_;
   int64_t size_;
   Clock::time_point deadline_;
   std::chrono::microseconds pause_{200};
@@ -187,9 +189,9 @@ class Rendezvous {
 
 }  // namespace
 
-Connections connect(const Membership& membership, const Meeting& meeting) {
+Connections connect(const Membership& membership, const Rendezvous& rendezvous) {
   if (membership.members.size() == 1) return {.links = Links(1)};
-  return Rendezvous(membership, meeting).connect();
+  return Connector(membership, rendezvous).connect();
 }
 
 }  // namespace torch_pjrt::transport

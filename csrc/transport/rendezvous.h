@@ -25,7 +25,7 @@ inline std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
 }
 
 // How ranks that have not met reach each other.
-struct Meeting {
+struct Rendezvous {
   std::function<void(const std::string& key, const std::string& value)> put;
   // Empty if the key is not there.
   std::function<std::string(const std::string& key)> get;
@@ -42,6 +42,6 @@ struct Connections {
   std::string sharing_failure;
 };
 
-Connections connect(const Membership& membership, const Meeting& meeting);
+Connections connect(const Membership& membership, const Rendezvous& rendezvous);
 
 }  // namespace torch_pjrt::transport

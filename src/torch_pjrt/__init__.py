@@ -5,8 +5,8 @@ from torch_pjrt import _abi
 _abi.check()
 
 from torch_pjrt import _setup, metrics  # noqa: E402
-from torch_pjrt.explanation import explain  # noqa: E402
-from torch_pjrt.launcher import launch  # noqa: E402
+from torch_pjrt.debug.explanation import explain  # noqa: E402
+from torch_pjrt.distributed.launcher import launch  # noqa: E402
 from torch_pjrt.steps import sync, wait  # noqa: E402
 
 _setup.register_with_torch()

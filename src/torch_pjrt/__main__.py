@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from torch_pjrt import doctor
+from torch_pjrt.debug import doctor
 
 
 def main() -> int:

@@ -9,16 +9,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_pjrt import (
-    _C,
-    decompositions,
-    device_module,
-    distributed,
-    patches,
-    plugin,
-    rollback,
-    steps,
-)
+from torch_pjrt import _C, device_module, patches, plugin, rollback, steps
+from torch_pjrt.compile import decompositions
+from torch_pjrt.distributed import process_groups
 
 _UNUSED_PRIORITY = 37
 
@@ -30,7 +23,7 @@ def register_with_torch() -> None:
     register_optimizer_step_pre_hook(rollback.before_optimizer_step)
     register_optimizer_step_post_hook(steps.after_optimizer_step)
     torch.serialization.register_package(_UNUSED_PRIORITY, _tag_storage, _restore_storage)
-    distributed.register()
+    process_groups.register()
     patches.apply()
     atexit.register(steps.at_exit)
 

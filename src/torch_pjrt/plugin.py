@@ -9,17 +9,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import (
-    cgroups,
-    debugging,
-    descriptions,
-    discovery,
-    disk_cache,
-    ranks,
-    settings,
-    stores,
-)
-from torch_pjrt.descriptions import Description
+from torch_pjrt import cgroups, debugging, ranks, settings, stores
+from torch_pjrt.compile import disk_cache
+from torch_pjrt.plugins import descriptions, discovery
+from torch_pjrt.plugins.descriptions import Description
 
 __all__ = ["Description", "register"]
 
@@ -31,7 +24,7 @@ _described = dict(descriptions.BUILT_IN)
 
 
 class Setup(NamedTuple):
-    """As csrc/graph/setup.h describes it."""
+    """As csrc/runtime/setup.h describes it."""
 
     library_path: str
     client_options: descriptions.ClientOptions

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import torch_pjrt
-from torch_pjrt import _C, device_module, threads
+from torch_pjrt import _C, device_module
+from torch_pjrt.distributed import threads
 from torch_xla import _closures, runtime
 
 _FIRST_ERROR = "error"

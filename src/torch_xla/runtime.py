@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_pjrt import _C, device_module, disk_cache, plugin, ranks
+from torch_pjrt import _C, device_module, plugin, ranks
+from torch_pjrt.compile import disk_cache
 from torch_xla import _replication, _unbuilt
 from torch_xla.experimental import plugins
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_pjrt import export_files, exporting
+from torch_pjrt.compile import export_files, exporting
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -12,7 +12,8 @@ from support.fresh import in_fresh_process
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch_pjrt import _C, discovery
+from torch_pjrt import _C
+from torch_pjrt.plugins import discovery
 from torch_xla._internal import pjrt as internal_pjrt
 from torch_xla._internal import tpu
 from torch_xla.core import xla_env_vars

@@ -9,7 +9,7 @@ def test_the_page_of_operators_is_current():
 
 
 def test_every_core_op_has_a_kernel_for_the_device():
-    from torch_pjrt import decompositions
+    from torch_pjrt.compile import decompositions
 
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     missing = []

@@ -1,6 +1,6 @@
 """The patches of Accelerate, Transformers, Lightning and others.
 
-The libraries keep global state, so each scenario runs in a fork of a process that has imported them.
+The libraries keep global state, so each scenario runs in a fork of a process that imported them.
 """
 
 import contextlib

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support import run_command
 
-from torch_pjrt import discovery
+from torch_pjrt.plugins import discovery
 
 
 @pytest.fixture(scope="session")

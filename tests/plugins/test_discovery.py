@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from torch_pjrt import descriptions, discovery, plugin, tpu
+from torch_pjrt import plugin
+from torch_pjrt.plugins import descriptions, discovery, tpu
 from torch_pjrt.ranks import Place
 
 CUDA = "jax_plugins/xla_cuda13/xla_cuda_plugin.so"

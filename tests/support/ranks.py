@@ -15,7 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import plugin, steps, stores, threads
+from torch_pjrt import plugin, steps, stores
+from torch_pjrt.distributed import threads
 
 # Forking from a process that has imported torch, but not used the device, saves seconds a rank.
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from torch_pjrt import distributed, ranks, steps
+from torch_pjrt import ranks, steps
+from torch_pjrt.distributed import process_groups
 from torch_pjrt.patches import guest
 from torch_pjrt.patches.registry import Edits, Replace, patch
 
@@ -97,7 +98,7 @@ def start_from_the_first_ranks_weights(module: ModuleType) -> Edits:
         if _arguments(prepare, self, *args, **kwargs).get("evaluation_mode"):
             return model
         if {(type(p), p.device.type) for p in model.parameters()} == {(torch.nn.Parameter, "xla")}:
-            world = distributed.group_of(range(self.num_processes))
+            world = process_groups.group_of(range(self.num_processes))
             for tensor in (*model.parameters(), *model.buffers()):
                 world.broadcast(tensor.detach(), 0).wait()
             steps.end_step("Accelerate prepared a model")
@@ -129,7 +130,7 @@ def exchange_objects(package: ModuleType) -> Edits:
         if state.num_processes == 1:
             return own
         steps.end_step("Accelerate gathered objects")
-        payloads = distributed.gather_bytes(range(state.num_processes), pickle.dumps(own))
+        payloads = process_groups.gather_bytes(range(state.num_processes), pickle.dumps(own))
         # The pickles come from this job's own ranks, as in torch.distributed's object collectives.
         return [item for payload in payloads for item in pickle.loads(payload)]
 
@@ -152,7 +153,7 @@ def broadcast_tensors_in_place(module: ModuleType) -> Edits:
             return tensors
 
         def receive(tensor: torch.Tensor) -> torch.Tensor:
-            distributed.group_of(range(count)).broadcast(tensor.detach(), src).wait()
+            process_groups.group_of(range(count)).broadcast(tensor.detach(), src).wait()
             return tensor
 
         return module.recursively_apply(receive, tensors, error_on_other_type=True)

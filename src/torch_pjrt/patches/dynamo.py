@@ -14,7 +14,7 @@ from torch_pjrt.patches.registry import Add, Edits, Put, Replace, patch
 
 def _openxla(module: torch.fx.GraphModule, example_inputs: list[object], **_tuning: object) -> Any:
     """`mode` and `options` tune Inductor, and mean nothing to XLA."""
-    from torch_pjrt import compiler  # It imports Dynamo.
+    from torch_pjrt.compile import compiler  # It imports Dynamo.
 
     return compiler.openxla(module, example_inputs)
 

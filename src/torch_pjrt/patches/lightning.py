@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from torch_pjrt import distributed, plugin, ranks, steps
+from torch_pjrt import plugin, ranks, steps
+from torch_pjrt.distributed import process_groups
 from torch_pjrt.patches.registry import Edits, Replace, patch
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")
@@ -89,7 +90,7 @@ def broadcast_objects_of_any_size(module: ModuleType) -> Edits:
         steps.end_step("Lightning broadcast an object")
         saved = io.BytesIO()
         torch.save(obj if self.global_rank == src else None, saved)
-        payload = distributed.gather_bytes(range(ranks.world_size()), saved.getvalue())[src]
+        payload = process_groups.gather_bytes(range(ranks.world_size()), saved.getvalue())[src]
         return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
 
     yield Replace(strategy, "broadcast", broadcast)

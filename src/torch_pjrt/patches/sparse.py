@@ -1,4 +1,4 @@
-"""The users of sparse gradients, which are dense on the device (see csrc/device/sparse.cpp)."""
+"""The users of sparse gradients, which are dense on the device (see csrc/composite/sparse.cpp)."""
 
 import functools
 import math

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from torch_pjrt import discovery
+from torch_pjrt.plugins import discovery
 
 
 def num_available_chips() -> int:

@@ -7,7 +7,8 @@ receiver would deadlock a ring.
 
 import torch
 
-from torch_pjrt import distributed, ranks
+from torch_pjrt import ranks
+from torch_pjrt.distributed import process_groups
 
 __all__ = ["recv", "send"]
 
@@ -16,11 +17,11 @@ _senders = ranks.per_rank(dict[int, int])
 
 
 def _key(channel_id: int) -> str:
-    return f"{distributed.attempt()} receiver of channel {channel_id}"
+    return f"{process_groups.attempt()} receiver of channel {channel_id}"
 
 
 def send(value: torch.Tensor, channel_id: int) -> torch.Tensor:
-    group, store = distributed.group_of(range(ranks.world_size())), distributed.job_store()
+    group, store = process_groups.group_of(range(ranks.world_size())), process_groups.job_store()
     if channel_id not in _receivers() and store.check([_key(channel_id)]):
         _receivers()[channel_id] = int(store.get(_key(channel_id)))
     others = [rank for rank in range(group.size()) if rank != group.rank()]
@@ -30,11 +31,11 @@ def send(value: torch.Tensor, channel_id: int) -> torch.Tensor:
 
 
 def recv(output: torch.Tensor, channel_id: int) -> torch.Tensor:
-    group = distributed.group_of(range(ranks.world_size()))
+    group = process_groups.group_of(range(ranks.world_size()))
     if channel_id in _senders():
         group.recv([output.detach()], _senders()[channel_id], channel_id).wait()
     else:
-        distributed.job_store().set(_key(channel_id), str(group.rank()))
+        process_groups.job_store().set(_key(channel_id), str(group.rank()))
         work = group.recv_anysource([output.detach()], channel_id)
         work.wait()
         _senders()[channel_id] = work._source_rank()

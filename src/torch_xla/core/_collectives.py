@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_pjrt import distributed, ranks
+from torch_pjrt import ranks
+from torch_pjrt.distributed import process_groups
 from torch_xla import _replication
 
 __all__ = [
@@ -67,7 +68,7 @@ def _find_group(groups: Groups) -> tuple[str, tuple[int, ...], int]:
             f"got {groups}"
         )
     members = next(tuple(group) for group in groups if rank in group)
-    return distributed.group_of(members).group_name, members, rank
+    return process_groups.group_of(members).group_name, members, rank
 
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo.

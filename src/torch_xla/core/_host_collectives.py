@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_pjrt import distributed, ranks
+from torch_pjrt import ranks
+from torch_pjrt.distributed import process_groups
 from torch_xla import _nested, _replication, _steps
 
 __all__ = ["do_on_ordinals", "mesh_reduce", "rendezvous", "xla_rendezvous"]
@@ -22,7 +23,7 @@ def xla_rendezvous(
     if not isinstance(payload, bytes):
         raise TypeError(f"rendezvous: expected bytes, got {type(payload).__name__}")
     _steps.end_step("the ranks met at a rendezvous")
-    return distributed.gather_bytes(world, payload)
+    return process_groups.gather_bytes(world, payload)
 
 
 def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import _C, distributed
+from torch_pjrt import _C
+from torch_pjrt.distributed import process_groups
 
 
 class _ByBackend(type(dist.ProcessGroup)):  # type: ignore[misc]
@@ -21,4 +22,6 @@ class ProcessGroupXla(dist.ProcessGroup, metaclass=_ByBackend):
     """Any group whose xla tensors go through the "xla" backend counts as one of these."""
 
     def __new__(cls, prefix_store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-        return distributed.make_group(prefix_store, "ProcessGroupXla", rank, range(size), timeout)
+        return process_groups.make_group(
+            prefix_store, "ProcessGroupXla", rank, range(size), timeout
+        )

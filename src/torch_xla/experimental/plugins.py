@@ -2,7 +2,8 @@
 
 from importlib import metadata
 
-from torch_pjrt import descriptions, plugin, ranks
+from torch_pjrt import plugin, ranks
+from torch_pjrt.plugins import descriptions
 
 
 class DevicePlugin:

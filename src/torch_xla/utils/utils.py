@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_pjrt import launcher, settings
+from torch_pjrt import settings
+from torch_pjrt.distributed import launcher
 from torch_xla import _nested
 from torch_xla._nested import DataWrapper as DataWrapper
 

@@ -1,0 +1,47 @@
+#include "compile/compiler.h"
+
+#include <utility>
+
+#include "base/metrics.h"
+#include "base/text.h"
+#include "base/timeline.h"
+#include "base/warnings.h"
+
+namespace torch_pjrt::compile {
+namespace {
+
+// Null if the program is not there, or the plugin will not have it.
+pjrt::Executable load(const pjrt::Client& client, const DiskCache& cache, const std::string& key) {
+  const ScopedSpan span(Row::kDevice, "load from disk");
+  try {
+    const std::optional<std::string> saved = cache.find(key);
+    return saved ? client.deserialize(*saved) : nullptr;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Compiler::Compiled Compiler::compile(const std::string& stablehlo) const {
+  std::string key;
+  if (disk_cache) {
+    const pjrt::Description device = client.describe();
+    key = str_cat(device.kind, ' ', device.platform_version, '\n',
+                  pjrt::encode_compile_options(options.overrides, {client.id()}), '\n', stablehlo);
+    pjrt::Executable loaded = load(client, *disk_cache, key);
+    ++counter(loaded ? "PersistentCacheHit" : "PersistentCacheMiss");
+    if (loaded) return {std::move(loaded), true};
+  }
+  const ScopedSpan span(Row::kDevice, "compile");
+  pjrt::Executable executable = client.compile(stablehlo, options.overrides);
+  try {
+    if (disk_cache && !disk_cache->read_only) disk_cache->store(key, client.serialize(executable));
+  } catch (const std::exception& error) {
+    warn_once("disk cache",
+              str_cat("a program could not be saved in the disk cache: ", error.what()));
+  }
+  return {std::move(executable), false};
+}
+
+}  // namespace torch_pjrt::compile

@@ -1,0 +1,26 @@
+// Stages that are written alike share an executable, for as long as some program has it.
+#pragma once
+
+#include <unordered_map>
+
+#include "compile/compiler.h"
+#include "compile/program_text.h"
+
+namespace torch_pjrt::compile {
+
+class Executables {
+ public:
+  using Shared = std::shared_ptr<const Compiler::Compiled>;
+
+  explicit Executables(const Compiler& compiler) : compiler_(compiler) {}
+
+  const Compiler& compiler() const { return compiler_; }
+  // One for each text, null for an empty one. Those that are new are compiled side by side.
+  std::vector<Shared> find_or_compile(const std::vector<ProgramText>& texts);
+
+ private:
+  const Compiler& compiler_;
+  std::unordered_map<std::string, std::weak_ptr<const Compiler::Compiled>> by_text_;
+};
+
+}  // namespace torch_pjrt::compile

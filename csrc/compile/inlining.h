@@ -1,0 +1,16 @@
+// Rewrites a computation op by op, in the order in which it is best divided into stages.
+#pragma once
+
+#include "ir/computation.h"
+
+namespace torch_pjrt::compile {
+
+// Whether it looks elementwise. That is judged by sizes, so it must decide nothing but speed.
+bool is_elementwise(const ir::Primitive& primitive);
+
+// Replaces long calls by their bodies, lets reads pass through mere copies, and brings together the
+// elementwise ops on one tensor, which an optimizer spreads over several passes. The inputs,
+// outputs and parameters stay as they are.
+ir::Computation inline_calls(const ir::Computation& computation);
+
+}  // namespace torch_pjrt::compile

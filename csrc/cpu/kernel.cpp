@@ -1,0 +1,51 @@
+#include "cpu/kernel.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/text.h"
+#include "hlo/arrays.h"
+
+namespace torch_pjrt::cpu {
+namespace {
+
+// `arrays` are of anything with a dtype and dims.
+template <typename Arrays>
+void check_arrays(const Kernel& kernel, const char* role, std::span<const ArraySpec> specs,
+                  const Arrays& arrays) {
+  if (arrays.size() != specs.size() &&
+      !(specs.back().is_optional && arrays.size() + 1 == specs.size())) {
+    throw std::logic_error(
+        str_cat(kernel.name, ": expected ", specs.size(), ' ', role, "s, got ", arrays.size()));
+  }
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const DType dtype = specs[i].dtype.value_or(arrays[i].dtype);
+    const int64_t rank = specs[i].rank.value_or(std::ssize(arrays[i].dims));
+    if (dtype == arrays[i].dtype && rank == std::ssize(arrays[i].dims)) continue;
+    throw std::logic_error(str_cat(kernel.name, ": expected ", role, ' ', i, " to be ",
+                                   name_of(dtype), " of rank ", rank, ", got ",
+                                   name_of(arrays[i].dtype), '[', join(arrays[i].dims), ']'));
+  }
+}
+
+}  // namespace
+
+hlo::Ops Kernel::lower(const hlo::Ops& arrays, Dims config, std::vector<Type> types,
+                       int64_t workspace_bytes) const {
+  std::vector<Type> given;
+  for (hlo::Op array : arrays) given.push_back(array.type());
+  check_arrays(*this, "operand", operands, given);
+  check_arrays(*this, "result", results, types);
+  hlo::CustomCall call{name, std::move(config), std::move(types)};
+  for (int i = 0; i < in_place; ++i) call.operand_to_result_aliases.emplace_back(i, i);
+  call.workspace_bytes = workspace_bytes;
+  return custom_call(arrays, call);
+}
+
+void Kernel::operator()(const KernelCall& call) const {
+  check_arrays(*this, "operand", operands, call.operands);
+  check_arrays(*this, "result", results, call.results);
+  run(call);
+}
+
+}  // namespace torch_pjrt::cpu

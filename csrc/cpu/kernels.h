@@ -1,0 +1,34 @@
+// The tuned kernels. Each has a plain lowering too, which other targets use.
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace torch_pjrt::cpu {
+
+extern const Kernel kAdam;
+extern const Kernel kAttention;
+extern const Kernel kAttentionBackward;
+extern const Kernel kConvolution;
+extern const Kernel kConvolutionInputGradient;
+extern const Kernel kConvolutionWeightGradient;
+extern const Kernel kGradientSums;
+extern const Kernel kGroupedConvolution;
+extern const Kernel kGroupedConvolutionInputGradient;
+extern const Kernel kGroupedConvolutionWeightGradient;
+extern const Kernel kLayerNorm;
+extern const Kernel kLayerNormBackward;
+extern const Kernel kMatmul;
+extern const Kernel kMaxPool;
+extern const Kernel kMaximum;
+extern const Kernel kMoments;
+extern const Kernel kScan;
+extern const Kernel kSoftmax;
+extern const Kernel kSoftmaxBackward;
+extern const Kernel kSum;
+extern const Kernel kThinMatmul;
+extern const Kernel kUnpool;
+
+// The most taps times pixels for which a convolution keeps a table of the padding.
+constexpr int64_t kLargestPaddingTable = int64_t{1} << 20;
+
+}  // namespace torch_pjrt::cpu

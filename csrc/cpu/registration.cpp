@@ -1,0 +1,53 @@
+#include "cpu/registration.h"
+
+#include <array>
+
+#include "cpu/kernels.h"
+#include "pjrt/ffi.h"
+
+namespace torch_pjrt::cpu {
+namespace {
+
+class XlaThreads final : public ThreadPool {
+ public:
+  explicit XlaThreads(const pjrt::FfiCall& call) : call_(call) {}
+
+  int64_t size() const override { return call_.thread_count(); }
+  void run(int64_t count, const std::function<void(int64_t)>& work) const override {
+    call_.in_parallel(count, work);
+  }
+
+ private:
+  const pjrt::FfiCall& call_;
+};
+
+template <const Kernel& kKernel>
+void run_from_ffi(const pjrt::FfiCall& call) {
+  constexpr size_t kMostArrays = 16;
+  std::array<Array, kMostArrays> arrays{};
+  const size_t operands = call.operand_count();
+  const size_t count = operands + call.result_count();
+  for (size_t i = 0; i < count; ++i) {
+    const pjrt::FfiArray array = i < operands ? call.operand(i) : call.result(i - operands);
+    arrays.at(i) = {array.data, array.dtype, array.dims};
+  }
+  const std::span all = std::span(arrays).first(count);
+  kKernel({all.first(operands), all.subspan(operands), call.config(), XlaThreads(call)});
+}
+
+template <const Kernel&... kKernels>
+void register_each(const pjrt::Client& client) {
+  (pjrt::register_ffi_function<run_from_ffi<kKernels>>(client, kKernels.name), ...);
+}
+
+}  // namespace
+
+void register_kernels(const pjrt::Client& client) {
+  register_each<kAdam, kAttention, kAttentionBackward, kConvolution, kConvolutionInputGradient,
+                kConvolutionWeightGradient, kGradientSums, kGroupedConvolution,
+                kGroupedConvolutionInputGradient, kGroupedConvolutionWeightGradient, kLayerNorm,
+                kLayerNormBackward, kMatmul, kMaxPool, kMaximum, kMoments, kScan, kSoftmax,
+                kSoftmaxBackward, kSum, kThinMatmul, kUnpool>(client);
+}
+
+}  // namespace torch_pjrt::cpu

@@ -1,0 +1,178 @@
+// Communication as calls through the FFI into the transport.
+//
+// XLA orders custom calls by their data alone, so each takes a small array from the one before.
+// A collective is a start call, which never blocks, and a finish call just before its first use.
+#include <mutex>
+
+#include "base/timeline.h"
+#include "distributed/native_form.h"
+#include "distributed/route.h"
+#include "hlo/arrays.h"
+#include "pjrt/ffi.h"
+#include "runtime/runtime.h"
+
+namespace torch_pjrt::distributed {
+namespace {
+
+using hlo::Op;
+using hlo::Ops;
+using ir::LoweringContext;
+
+constexpr const char* kStart = "torch_pjrt.collective_start";
+constexpr const char* kFinish = "torch_pjrt.collective_finish";
+constexpr const char* kSendFunction = "torch_pjrt.send";
+constexpr const char* kReceiveFunction = "torch_pjrt.receive";
+
+// The array that is threaded through the calls. A start call says in it what it has started.
+struct Ticket {
+  int64_t number;
+  const void* input;
+  const void* output;
+};
+
+transport::Engine& engine() {
+  static transport::Engine& first = engine_of(0);
+  return first;
+}
+
+Type ticket_type() { return {DType::kI64, {sizeof(Ticket) / sizeof(int64_t)}}; }
+
+int64_t integer_at(const pjrt::FfiCall& call, size_t operand) {
+  return *static_cast<const int64_t*>(call.operand(operand).data);
+}
+
+// (order, input) -> (ticket, output)
+void start(const pjrt::FfiCall& call) {
+  const auto collective = transport::Collective::from(call.config().subspan(1));
+  *static_cast<Ticket*>(call.result(0).data) = {
+      engine().start(call.config()[0], collective, call.operand(1).data, call.result(1).data),
+      call.operand(1).data, call.result(1).data};
+}
+
+// (order, ticket, output, input unless in place) -> (order, output), for a group and a kind.
+void finish(const pjrt::FfiCall& call) {
+  const auto& ticket = *static_cast<const Ticket*>(call.operand(1).data);
+  if (ticket.output != call.result(1).data ||
+      ticket.input != call.operand(call.operand_count() - 1).data) {
+    throw transport::Error("the compiler moved a collective's buffer while it was in use");
+  }
+  const ScopedSpan span(Row::kCollectives, "wait for ",
+                        name_of(static_cast<transport::Kind>(call.config()[1])));
+  engine().finish(call.config()[0], ticket.number);
+}
+
+// The configuration of both is the group, the peer, the dtype and the count.
+transport::Envelope envelope_of(const pjrt::FfiCall& call) {
+  return {integer_at(call, 1), static_cast<DType>(call.config()[2]), call.config()[3]};
+}
+
+// (order, tag, input) -> order
+void send_operand(const pjrt::FfiCall& call) {
+  const ScopedSpan span(Row::kCollectives, "send");
+  engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2).data);
+}
+
+// (order, tag, number) -> (order, output)
+void receive(const pjrt::FfiCall& call) {
+  const ScopedSpan span(Row::kCollectives, "wait for recv");
+  engine().receive(call.config()[0], call.config()[1], envelope_of(call), integer_at(call, 2),
+                   call.result(1).data);
+}
+
+void register_functions() {
+  const pjrt::Client& client = runtime::Runtime::get().client();
+  static std::mutex mutex;
+  static bool registered = false;
+  std::scoped_lock lock(mutex);
+  if (registered) return;
+  pjrt::register_ffi_function<start>(client, kStart);
+  pjrt::register_ffi_function<finish>(client, kFinish);
+  pjrt::register_ffi_function<send_operand>(client, kSendFunction);
+  pjrt::register_ffi_function<receive>(client, kReceiveFunction);
+  registered = true;
+}
+
+// Puts the call after all earlier ones. Operand and result 0 of `call` are the order.
+Ops call_in_order(LoweringContext& context, Ops operands, hlo::CustomCall call) {
+  if (context.builder.target.portable) {
+    throw std::invalid_argument("a send or recv has no portable StableHLO form");
+  }
+  if (!context.order) context.order = hlo::full(context.builder, ticket_type(), 0);
+  operands.insert(operands.begin(), context.order);
+  call.results.insert(call.results.begin(), ticket_type());
+  call.has_side_effect = true;
+  Ops results = custom_call(operands, call);
+  context.order = results[0];
+  return results;
+}
+
+class FfiRoute final : public Route {
+ public:
+  explicit FfiRoute(Group group) : group_(std::move(group)) { register_functions(); }
+
+  Nodes collective(const transport::Collective& collective, const Arrays& arrays) override {
+    Dims config = {group_.id};
+    collective.append_to(config);
+    const Dims finishing = {group_.id, static_cast<int64_t>(collective.kind)};
+    const bool in_place = collective.is_in_place(group_.rank);
+    const Type output = joined_type(arrays.results, collective.dtype);
+    ir::Primitive primitive{.name = name_of(collective.kind), .kind = ir::Primitive::Kind::kAsync};
+    primitive.lower = [=, group = group_, parts = arrays.results](LoweringContext& context,
+                                                                  const Ops& operands, const Ops&) {
+      if (context.builder.target.portable) {
+        return NativeForm(collective, group.rank, std::ssize(group.members))
+            .write(context.builder, operands, parts, group.members);
+      }
+      const Op input = joined_array(context.builder, operands, output.dtype);
+      hlo::CustomCall call{.target = kStart, .config = config, .results = {output}};
+      if (in_place) call.operand_to_result_aliases = {{1, 1}};
+      Ops started = call_in_order(context, {input}, call);
+      if (!in_place) started.push_back(input);
+      return started;
+    };
+    primitive.finish = [=, parts = arrays.results](LoweringContext& context, const Ops& started) {
+      if (context.builder.target.portable) return started;
+      return split_array(
+          call_in_order(context, started, {kFinish, finishing, {output}, {{2, 1}}})[1], parts);
+    };
+    return one_node(std::move(primitive), arrays, group_.id);
+  }
+
+  Nodes send(int64_t peer, DType dtype, const Arrays& arrays) override {
+    const Dims config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
+    const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops& scalars) {
+      call_in_order(context, {scalars[0], joined_array(context.builder, operands, dtype)},
+                    {kSendFunction, config});
+      return Ops{};
+    };
+    return one_node({.name = "send", .lower = lower}, arrays);
+  }
+
+  Nodes receive(int64_t peer, DType dtype, const Arrays& arrays) override {
+    const Dims config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
+    const auto lower = [=, parts = arrays.results](LoweringContext& context, const Ops&,
+                                                   const Ops& scalars) {
+      const hlo::CustomCall call{kReceiveFunction, config, {joined_type(parts, dtype)}};
+      return split_array(call_in_order(context, scalars, call)[1], parts);
+    };
+    return one_node({.name = "recv", .lower = lower}, arrays);
+  }
+
+ private:
+  Nodes one_node(ir::Primitive primitive, const Arrays& arrays,
+                 std::optional<int64_t> ordered_in = std::nullopt) const {
+    primitive.operands = arrays.operands;
+    primitive.results = arrays.results;
+    primitive.effect = {[id = group_.id](const std::string& why) { engine().abort(id, why); },
+                        ordered_in};
+    return {std::move(primitive)};
+  }
+
+  Group group_;
+};
+
+}  // namespace
+
+std::unique_ptr<Route> ffi_route(const Group& group) { return std::make_unique<FfiRoute>(group); }
+
+}  // namespace torch_pjrt::distributed

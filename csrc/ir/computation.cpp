@@ -1,0 +1,140 @@
+#include "ir/computation.h"
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+
+#include "hlo/arrays.h"
+#include "ir/views.h"
+
+namespace torch_pjrt::ir {
+namespace {
+
+// The values of a graph as it is written, some of them started but not yet finished.
+class LoweredValues {
+ public:
+  LoweredValues(LoweringContext& context, const hlo::Ops& inputs, Ref result_count)
+      : context_(context), inputs_(inputs), results_(result_count) {}
+
+  hlo::Op get(Ref ref) {
+    if (is_input(ref)) return inputs_[~ref];
+    if (!results_[ref]) {
+      finish(std::ranges::find_if(
+          unfinished_, [&](const Started& started) { return ref < started.node->end_result(); }));
+    }
+    return results_[ref];
+  }
+
+  void add(const Node& node, hlo::Ops emitted) {
+    if (node.primitive->kind == Primitive::Kind::kAsync) {
+      unfinished_.push_back({&node, std::move(emitted)});
+    } else {
+      store(node, emitted);
+    }
+  }
+
+  void finish_all() {
+    while (!unfinished_.empty()) finish(unfinished_.begin());
+  }
+
+ private:
+  struct Started {
+    const Node* node;
+    hlo::Ops state;
+  };
+
+  void finish(const std::deque<Started>::iterator& started) {
+    store(*started->node, started->node->primitive->finish(context_, started->state));
+    unfinished_.erase(started);
+  }
+
+  void store(const Node& node, const hlo::Ops& results) {
+    for (size_t i = 0; i < node.primitive->results.size(); ++i) {
+      context_.latest = results_[node.first_result + i] =
+          transpose(results.at(i), node.primitive->results[i].stored_order);
+    }
+  }
+
+  LoweringContext& context_;
+  const hlo::Ops& inputs_;
+  hlo::Ops results_;
+  std::deque<Started> unfinished_;
+};
+
+hlo::Op constant_of(hlo::Builder& builder, const Scalar& scalar) {
+  return scalar.dtype == DType::kF64 ? builder.real(std::bit_cast<double>(scalar.bits), DType::kF64)
+                                     : builder.integer(scalar.bits, scalar.dtype);
+}
+
+CacheKey content_of(const Computation& body) {
+  CacheKey key = {std::ssize(body.graph.nodes)};
+  for (const Node& node : body.graph.nodes) key.push_back(node.primitive->id);
+  append_list(key, body.graph.operands);
+  for (const Scalar& scalar : body.graph.scalars) {
+    key.insert(key.end(), {static_cast<int64_t>(scalar.dtype), scalar.bits,
+                           scalar.parameter ? int64_t{*scalar.parameter} : -1});
+  }
+  append_list(key, body.output_refs());
+  return key;
+}
+
+}  // namespace
+
+std::vector<Ref> Computation::output_refs() const {
+  std::vector<Ref> refs;
+  for (const Output& output : outputs) refs.push_back(output.ref);
+  return refs;
+}
+
+hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,
+                            const hlo::Ops& numbers) const {
+  LoweredValues values(context, arrays, graph.result_count);
+  const auto value_of = [&](const Scalar& scalar) {
+    return scalar.parameter ? numbers[*scalar.parameter] : constant_of(context.builder, scalar);
+  };
+  for (const Node& node : graph.nodes) {
+    if (context.source_lines) {
+      const Site site = node.site != nullptr ? *node.site : Site();
+      context.builder.locate(node.primitive->name, site.file, site.line);
+    }
+    const std::span<const Scalar> scalars = graph.scalars_of(node);
+    hlo::Ops operands;
+    for (Ref ref : graph.operands_of(node)) {
+      const hlo::Op offset = value_of(scalars[operands.size()]);
+      operands.push_back(
+          read_view(values.get(ref), node.primitive->operands[operands.size()], offset));
+    }
+    hlo::Ops own;
+    for (const Scalar& scalar : scalars.subspan(operands.size())) own.push_back(value_of(scalar));
+    values.add(node, node.primitive->lower(context, operands, own));
+  }
+  values.finish_all();
+  hlo::Ops results;
+  for (const Output& output : outputs) results.push_back(values.get(output.ref));
+  return results;
+}
+
+PrimitivePtr call_primitive(std::string name, std::shared_ptr<const Computation> body,
+                            std::vector<Geometry> operands, std::vector<Geometry> results) {
+  const std::vector<Node>& nodes = body->graph.nodes;
+  Primitive call{.name = std::move(name),
+                 .kind = Primitive::Kind::kCall,
+                 .operands = std::move(operands),
+                 .results = std::move(results),
+                 .lower = std::bind_front(&Computation::lower, body),
+                 .body = body,
+                 // Each output has a copy of its own, which does not count.
+                 .length = std::max<int64_t>(std::ssize(nodes) - std::ssize(body->outputs), 1)};
+  for (const Node& node : nodes) {
+    call.inner_bytes += node.primitive->inner_bytes;
+    for (const Geometry& result : node.primitive->results) call.inner_bytes += result.extent;
+  }
+  if (std::ranges::any_of(nodes, &Primitive::has_effect, &Node::primitive)) {
+    call.effect = {[body](const std::string& reason) {
+      for (const Node& node : body->graph.nodes) node.primitive->abandon(reason);
+    }};
+  }
+  return intern(std::move(call), content_of(*body));
+}
+
+}  // namespace torch_pjrt::ir

@@ -1,0 +1,35 @@
+// A computation is a graph as a function: of arrays, its inputs, and of numbers, its parameters.
+// It has no buffers and does not change, so it can be divided, lowered and nested on any thread.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace torch_pjrt::ir {
+
+struct Computation {
+  struct Input {
+    Type type;
+    // The output that is written into this input's buffer.
+    std::optional<size_t> donated_to;
+  };
+  struct Output {
+    Ref ref;
+    // That of its buffer. The result itself may have the same elements in another shape.
+    Type type;
+  };
+
+  std::vector<Ref> output_refs() const;
+  // Writes every node. The results have their nodes' shapes.
+  hlo::Ops lower(LoweringContext& context, const hlo::Ops& arrays, const hlo::Ops& numbers) const;
+
+  Graph graph;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<DType> parameters;
+};
+
+// The primitive that runs `body`, whose inputs and outputs have these sizes but may lie otherwise.
+PrimitivePtr call_primitive(std::string name, std::shared_ptr<const Computation> body,
+                            std::vector<Geometry> operands, std::vector<Geometry> results);
+
+}  // namespace torch_pjrt::ir

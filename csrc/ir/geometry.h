@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/cache_key.h"
+#include "base/type.h"
+
+namespace torch_pjrt::ir {
+
+// How a tensor lies in its storage, apart from its offset, which may change from call to call.
+struct Geometry {
+  Geometry(DType dtype, Dims sizes, Dims strides);
+  static Geometry contiguous(const Type& type);
+
+  Type type() const { return {dtype, sizes}; }
+  void append_to(CacheKey& key) const;
+
+  DType dtype;
+  Dims sizes;
+  Dims strides;
+  // Bytes from the first element to the end of the last.
+  int64_t extent = 0;
+  // Whether the elements fill the extent, each place once.
+  bool dense = true;
+  // A result is kept with its axes in this order: that of memory if dense, else unchanged.
+  Dims stored_order;
+  Type stored;
+};
+
+}  // namespace torch_pjrt::ir

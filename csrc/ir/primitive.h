@@ -1,0 +1,87 @@
+// A primitive is what one call of an op does, for one signature. It is immutable, and shared by
+// every node that repeats the call; what varies between them are operands, offsets and scalars.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ir/geometry.h"
+#include "ir/lowering_context.h"
+#include "pjrt/client.h"
+
+namespace torch_pjrt::ir {
+
+struct Computation;
+
+// What a node does to the world, apart from giving results. It runs even if those are dropped.
+struct Effect {
+  // Is told the reason when the node will never run.
+  std::function<void(const std::string&)> abandon;
+  // The process group, if all its ranks call such nodes in the same order.
+  std::optional<int64_t> group;
+};
+
+// The arguments of a node that runs outside any executable.
+struct StandaloneCall {
+  const pjrt::Client& client;
+  const pjrt::Options& compile_options;
+  // Null if it has none.
+  const pjrt::Buffer* operand;
+  Dims scalars;
+};
+
+struct Primitive {
+  enum class Kind : uint8_t {
+    kCompute,
+    // The result is the operands joined along some axis, or a copy of the only one.
+    kConcatenate,
+    // It runs `body`, whose inputs are the operands and whose parameters are the scalars.
+    kCall,
+    // The result is the operand, but the compiler may not know that, or move anything across it.
+    kFence,
+    // `lower` only starts the work. `finish` gets what that returned and gives the results, just
+    // before the first is used or at the end of the function.
+    kAsync,
+    // It is a stage by itself, which `run_standalone` runs; `lower` is only for showing it. It has
+    // at most one operand and one result, both flat, which only nodes made for the purpose touch.
+    kStandalone,
+  };
+  // Gets and gives plain arrays of the geometries' sizes; the graph sees to the strides.
+  using Lower =
+      std::function<hlo::Ops(LoweringContext&, const hlo::Ops& operands, const hlo::Ops& scalars)>;
+
+  bool has_effect() const { return effect.has_value(); }
+  // Tells the effect, if there is one, that it will never run.
+  void abandon(const std::string& reason) const;
+
+  std::string name;
+  Kind kind = Kind::kCompute;
+  std::vector<Geometry> operands;
+  std::vector<Geometry> results;
+  Lower lower;
+  std::optional<Effect> effect;
+
+  // Each of these belongs to one kind.
+  std::shared_ptr<const Computation> body;
+  std::function<hlo::Ops(LoweringContext&, const hlo::Ops& started)> finish;
+  std::function<pjrt::Buffer(const StandaloneCall&)> run_standalone;
+
+  // How many ops it stands for, and the bytes of all the arrays inside its body.
+  int64_t length = 1;
+  int64_t inner_bytes = 0;
+
+  // intern() sets these. Primitives of equal content have equal fingerprints. The id is never used
+  // for another primitive, so comparing ids is comparing contents.
+  uint64_t fingerprint = 0;
+  int64_t id = 0;
+};
+
+using PrimitivePtr = std::shared_ptr<const Primitive>;
+
+// Returns the one live primitive with this content: its name, kind and geometries, and
+// `attributes`, which must tell all else that decides what it does. A cached program keeps its
+// primitives alive, so a call that another cache has forgotten still finds that program.
+PrimitivePtr intern(Primitive primitive, CacheKey attributes = {});
+
+}  // namespace torch_pjrt::ir

@@ -1,0 +1,130 @@
+#include "ir/storage_primitives.h"
+
+#include <span>
+
+#include "base/process.h"
+#include "hlo/arrays.h"
+#include "hlo/elementwise.h"
+#include "ir/views.h"
+
+namespace torch_pjrt::ir {
+namespace {
+
+using hlo::Ops;
+
+enum class Purpose : uint8_t { kZeros, kUpdate, kJoin, kCopy, kScalar, kFence };
+
+Geometry flat(DType dtype, int64_t bytes) {
+  return Geometry::contiguous({dtype, {bytes / size_of(dtype)}});
+}
+
+CacheKey key_of(Purpose kind, std::span<const Type> types) {
+  CacheKey key = {static_cast<int64_t>(kind)};
+  for (const Type& type : types) {
+    key.insert(key.end(), {static_cast<int64_t>(type.dtype), type.numel()});
+  }
+  return key;
+}
+
+const NoDestructor<Cache<PrimitivePtr>> kStoragePrimitives;
+
+template <typename Make>
+PrimitivePtr cached(const CacheKey& key, Make make) {
+  return kStoragePrimitives->find_or_make(key, [&] { return intern(make(), key); });
+}
+
+}  // namespace
+
+PrimitivePtr zeros_primitive(const Type& type) {
+  return cached(key_of(Purpose::kZeros, {&type, 1}), [&] {
+    const Geometry result = flat(type.dtype, type.bytes());
+    return Primitive{
+        .name = "zeros",
+        .results = {result},
+        .lower = [type = result.type()](LoweringContext& context, const Ops&, const Ops&) {
+          return Ops{hlo::full(context.builder, type, 0)};
+        }};
+  });
+}
+
+PrimitivePtr update_primitive(const Type& whole, const Geometry& view) {
+  CacheKey key = key_of(Purpose::kUpdate, {&whole, 1});
+  view.append_to(key);
+  return cached(key, [&] {
+    return Primitive{
+        .name = "update",
+        .operands = {flat(whole.dtype, whole.bytes()), Geometry::contiguous(view.stored)},
+        .results = {flat(dtype_after_write(whole.dtype, view.dtype), whole.bytes())},
+        .lower = [view](LoweringContext&, const Ops& operands, const Ops& scalars) {
+          const hlo::Op update = transpose(operands[1], inverse_permutation(view.stored_order));
+          return Ops{flatten(write_view(operands[0], view, scalars[0], update))};
+        }};
+  });
+}
+
+PrimitivePtr join_primitive(const std::vector<Type>& pieces) {
+  return cached(key_of(Purpose::kJoin, pieces), [&] {
+    Primitive join{.name = "join", .kind = Primitive::Kind::kConcatenate};
+    DType dtype = pieces[0].dtype;
+    int64_t bytes = 0;
+    for (const Type& piece : pieces) {
+      join.operands.push_back(flat(piece.dtype, piece.bytes()));
+      if (piece.dtype != dtype) dtype = DType::kU8;
+      bytes += piece.bytes();
+    }
+    join.results = {flat(dtype, bytes)};
+    join.lower = [dtype](LoweringContext&, const Ops& operands, const Ops&) {
+      Ops parts;
+      for (hlo::Op piece : operands) parts.push_back(flatten(reinterpret(piece, dtype)));
+      return Ops{concatenate(parts, 0)};
+    };
+    return join;
+  });
+}
+
+PrimitivePtr copy_primitive(const Geometry& from, const Geometry& to) {
+  CacheKey key = key_of(Purpose::kCopy, {});
+  from.append_to(key);
+  to.append_to(key);
+  return cached(key, [&] {
+    return Primitive{
+        .name = "copy",
+        .kind = Primitive::Kind::kConcatenate,
+        .operands = {from},
+        .results = {to},
+        .lower = [](LoweringContext&, const Ops& operands, const Ops&) { return operands; }};
+  });
+}
+
+PrimitivePtr scalar_primitive(DType dtype) {
+  const Type type{dtype, {}};
+  return cached(key_of(Purpose::kScalar, {&type, 1}), [&] {
+    return Primitive{.name = "scalar",
+                     .results = {Geometry::contiguous(type)},
+                     .lower = [dtype](LoweringContext&, const Ops&, const Ops& scalars) {
+                       return Ops{convert(scalars[0], dtype)};
+                     }};
+  });
+}
+
+PrimitivePtr fence_primitive(const Type& whole) {
+  return cached(key_of(Purpose::kFence, {&whole, 1}), [&] {
+    const Geometry array = flat(whole.dtype, whole.bytes());
+    const auto lower = [](LoweringContext& context, Ops operands, const Ops&) {
+      if (context.latest) operands.push_back(slice_axis(flatten(context.latest), 0, 0, 1));
+      if (context.builder.target.cpu_kernels) {
+        return hlo::custom_call(operands, {kFenceFunction, {}, {operands[0].type()}, {{0, 0}}});
+      }
+      std::vector<Type> types;
+      for (hlo::Op operand : operands) types.push_back(operand.type());
+      return context.builder.emit_many("stablehlo.optimization_barrier", operands, types);
+    };
+    return Primitive{.name = "fence",
+                     .kind = Primitive::Kind::kFence,
+                     .operands = {array},
+                     .results = {array},
+                     .lower = lower};
+  });
+}
+
+}  // namespace torch_pjrt::ir

@@ -1,0 +1,47 @@
+// Runs a device's recordings. Only the launcher's thread uses it.
+//
+// A program is admitted before it starts: if the memory that it needs is not there, it is refused,
+// and has changed nothing. Its recording is then run in halves, and those in halves, which either
+// gets through or finds the first op that cannot fit. That op and all after it are cancelled.
+#pragma once
+
+#include "runtime/error_log.h"
+#include "runtime/launcher.h"
+#include "runtime/program_cache.h"
+#include "runtime/setup.h"
+
+namespace torch_pjrt::runtime {
+
+class Executor {
+ public:
+  Executor(int device, const Started& started, const Setup& setup, ErrorLog& errors);
+
+  // Settles every output. `launcher` is told as soon as nothing more can be refused.
+  void run(trace::Recording recording, Launcher& launcher);
+  // Compiles the program for a preview, without running it.
+  void compile(trace::Cut& cut);
+
+  Observer& observer() const { return *observer_; }
+  size_t cached_program_count() const { return programs_.size(); }
+  void set_disk_cache(std::optional<compile::DiskCache> cache) {
+    compiler_.disk_cache = std::move(cache);
+  }
+
+ private:
+  void prepare(trace::Cut& cut);
+  Program& program_for(const trace::Cut& cut);
+  // Prepares the cut, and returns its program, or null if nothing is left to run. Throws
+  // OutOfMemory if it is refused.
+  Program* admit(trace::Cut& cut);
+  void execute(const trace::Recording& recording, trace::Cut& cut, Program* program);
+  // Returns the position of the first node that was refused, or `end`.
+  size_t run_in_halves(const trace::Recording& recording, size_t begin, size_t end);
+
+  compile::Compiler compiler_;
+  ProgramCache programs_;
+  bool donates_;
+  std::shared_ptr<Observer> observer_;
+  ErrorLog& errors_;
+};
+
+}  // namespace torch_pjrt::runtime

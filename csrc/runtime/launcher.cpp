@@ -1,0 +1,113 @@
+#include "runtime/launcher.h"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "base/devices.h"
+#include "base/timeline.h"
+#include "pjrt/client.h"
+
+namespace torch_pjrt::runtime {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(100);
+
+// A small program is done sooner than a sleeping thread wakes, so both sides first yield a while.
+template <typename Condition>
+void spin_until(const Condition& done) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
+}  // namespace
+
+Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting)
+    : has_spare_core_(has_spare_core),
+      on_idle_(std::move(on_idle)),
+      on_waiting_(std::move(on_waiting)) {
+  std::thread([this, device] {
+    current_device = device;
+    serve();
+  }).detach();
+}
+
+uint64_t Launcher::submit(Task task) {
+  std::unique_lock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  const uint64_t ticket = ++submitted_;
+  lock.unlock();
+  has_task_.notify_one();
+  return ticket;
+}
+
+void Launcher::wait_for(uint64_t ticket) {
+  wait_until([&] { return completed_ >= ticket; });
+}
+
+void Launcher::wait_for_all_but(uint64_t count) {
+  const uint64_t submitted = submitted_;
+  if (submitted > count) wait_for(submitted - count);
+}
+
+void Launcher::wait_for_admission() {
+  wait_until([this, ticket = submitted()] { return completed_ >= ticket || admitted_ >= ticket; });
+}
+
+void Launcher::admit_current_task() {
+  std::unique_lock lock(mutex_);
+  admitted_ = current_ticket();
+  lock.unlock();
+  has_progress_.notify_all();
+}
+
+void Launcher::wait_until(const std::function<bool()>& done) {
+  if (done()) return;
+  const ScopedSpan span(Row::kThisThread, "wait for the device");
+  // On one core, spinning would crowd some rank's launcher off its own.
+  if (has_spare_core_) spin_until(done);
+  while (!done()) {
+    std::unique_lock lock(mutex_);
+    if (has_progress_.wait_for(lock, kTick, done)) return;
+    lock.unlock();
+    try {
+      on_waiting_();
+    } catch (...) {
+      abandon_tasks();
+      throw;
+    }
+  }
+}
+
+bool Launcher::finishes_abandoned_tasks(std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  return has_progress_.wait_for(lock, patience, [&] { return completed_ >= abandoned_; });
+}
+
+void Launcher::serve() {
+  pthread_setname_np(pthread_self(), "xla launcher");
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (!has_task_.wait_for(lock, kTick, [&] { return !tasks_.empty(); })) {
+      lock.unlock();
+      pjrt::free_dropped_buffers();
+      on_idle_();
+      continue;
+    }
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
+    task = nullptr;  // Frees the cut's buffers before anyone learns that it is complete.
+    lock.lock();
+    ++completed_;
+    lock.unlock();
+    has_progress_.notify_all();
+    pjrt::free_dropped_buffers();
+    spin_until([&] { return submitted_ > completed_; });
+  }
+}
+
+}  // namespace torch_pjrt::runtime

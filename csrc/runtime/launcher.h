@@ -1,0 +1,56 @@
+// The thread that runs a device's work, one task at a time, in order. It never takes the GIL.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+namespace torch_pjrt::runtime {
+
+class Launcher {
+ public:
+  using Task = std::function<void()>;
+
+  // `on_idle` runs on the launcher a few times a second while it has no task. `on_waiting` runs as
+  // often on each thread that waits for it, and may throw to end the wait.
+  Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting);
+  // The thread is never joined: it may be inside the plugin when the process exits.
+  ~Launcher() = delete;
+
+  // The task must not throw. Returns a ticket for wait_for.
+  uint64_t submit(Task task);
+  void wait_for(uint64_t ticket);
+  // Waits until all but `count` of the tasks submitted so far are complete.
+  void wait_for_all_but(uint64_t count);
+  // Waits until the tasks submitted so far are complete, or the last has said that it is admitted.
+  void wait_for_admission();
+  void admit_current_task();
+  // `done` is tested again after each task.
+  void wait_until(const std::function<bool()>& done);
+  // Whether the tasks that a wait has been interrupted on are complete, or become so in time.
+  bool finishes_abandoned_tasks(std::chrono::milliseconds patience);
+  void abandon_tasks() { abandoned_ = submitted(); }
+  uint64_t submitted() const { return submitted_; }
+  // On the launcher, the ticket of the task in hand.
+  uint64_t current_ticket() const { return completed_ + 1; }
+
+ private:
+  [[noreturn]] void serve();
+
+  bool has_spare_core_;
+  Task on_idle_;
+  Task on_waiting_;
+  std::mutex mutex_;
+  std::condition_variable has_task_;
+  std::condition_variable has_progress_;
+  std::deque<Task> tasks_;
+  std::atomic<uint64_t> submitted_ = 0;
+  std::atomic<uint64_t> completed_ = 0;
+  std::atomic<uint64_t> admitted_ = 0;
+  std::atomic<uint64_t> abandoned_ = 0;
+};
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,37 @@
+// The programs of one device, by their cuts' keys. Only the launcher uses it.
+#pragma once
+
+#include <unordered_map>
+
+#include "runtime/program.h"
+
+namespace torch_pjrt::runtime {
+
+class ProgramCache {
+ public:
+  ProgramCache(const compile::Compiler& compiler, size_t capacity)
+      : executables_(compiler), capacity_(capacity) {}
+
+  // Compiles on a miss. The reference lasts until the next call.
+  Program& program_for(const trace::Cut& cut);
+  size_t size() const { return entries_.size(); }
+
+ private:
+  struct Entry {
+    Program program;
+    uint64_t last_use;
+  };
+
+  void evict_oldest();
+  void make_room_for_code(const trace::Cut& cut);
+
+  compile::Executables executables_;
+  size_t capacity_;
+  // A low estimate, since counting them is slow.
+  int64_t spare_mappings_ = 0;
+  std::unordered_map<CacheKey, Entry, CacheKeyHash> entries_;
+  uint64_t uses_ = 0;
+  int64_t made_ = 0;
+};
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,1 @@
+"""Finding and describing PJRT plugins. `torch_pjrt.plugin` chooses among them."""
