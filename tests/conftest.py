@@ -1,8 +1,29 @@
+import os
+
 import pytest
 import torch
-from support import ROOT, SEED, settle
+from support import ROOT, SEED, ranks, settle
 
-from torch_pjrt import plugin
+from torch_pjrt import _C, plugin
+
+# A small test runs once, so with the default executor it would never reach XLA. Child processes
+# inherit this.
+os.environ["TORCH_PJRT_EXECUTOR"] = "compile"
+FILES_FOR_BOTH_EXECUTORS = (
+    "conformance/test_*_db.py",
+    "distributed/test_collectives.py",
+    "distributed/test_ddp.py",
+    "distributed/test_random_sequences.py",
+    "test_compile.py",
+    "test_donation.py",
+    "test_errors.py",
+    "test_ops.py",
+    "test_optimizers.py",
+    "test_random.py",
+    "test_training.py",
+    "test_values.py",
+    "test_views.py",
+)
 
 # The others are about the CPU plugin, or about starting one.
 FILES_FOR_ANY_PLUGIN = (
@@ -37,7 +58,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item.path in files]
 
 
+def pytest_generate_tests(metafunc):
+    is_listed = any(metafunc.definition.path.match(name) for name in FILES_FOR_BOTH_EXECUTORS)
+    is_about_xla = metafunc.definition.get_closest_marker("compiled_only")
+    if is_listed and not is_about_xla and plugin.device_type() == "CPU":
+        metafunc.parametrize("executor", ["compile", "interpret"], indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def _fresh_device():
+def executor(request, monkeypatch):
+    name = getattr(request, "param", "compile")
+    monkeypatch.setenv("TORCH_PJRT_EXECUTOR", name)
+    monkeypatch.setitem(ranks.extra_environment, "TORCH_PJRT_EXECUTOR", name)
+    _C.set_executor(name)
     torch.manual_seed(0)
     settle()
+    return name

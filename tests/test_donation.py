@@ -1,5 +1,6 @@
 """A buffer that nothing else refers to is reused in place; one that something refers to is not."""
 
+import pytest
 import torch
 from support import address, counter, same, settle
 from torch import nn
@@ -98,6 +99,7 @@ def test_accumulated_gradients_and_norm_statistics_stay_in_place():
     assert [value for _, value in met.metric_data("InputOutputAliasCount")[2]] == [3, len(state)]
 
 
+@pytest.mark.compiled_only
 def test_a_large_weight_is_not_copied_before_its_update():
     layer = torch.nn.Linear(1024, 1024).to("xla")
     optimizer = torch.optim.AdamW(layer.parameters())

@@ -19,6 +19,7 @@ LAYERS = [
     "runtime",
     "debug",
     "tensor",
+    "interpret",
     "dispatch",
     "composite",
     "capture",

@@ -200,7 +200,8 @@ def test_a_tensor_that_outlives_its_capture_has_its_value_or_says_why_not():
 @pytest.mark.parametrize("waiting", ["y[0, 0].item()", "time.sleep(600)"])
 def test_ctrl_c_does_not_wait_for_a_long_program(waiting):
     code = f"""if True:
-        import time, torch, torch_pjrt
+        import signal, time, torch, torch_pjrt
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         y = x = torch.eye(4096).to("xla")
         for _ in range(5000):
             y = y @ x

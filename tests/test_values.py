@@ -133,6 +133,7 @@ def wrong_programs():
         ("none", "hlo::materialized", {"shifted_write"}),
     ],
 )
+@pytest.mark.compiled_only
 def test_the_plugin_still_needs_a_workaround(disabled, workaround, programs):
     """With cse_barrier_expander on, the barriers that the guards rest on are erased."""
     options = {"TORCH_PJRT_COMPILE_OPTIONS": f"xla_disable_hlo_passes={disabled}"}

@@ -20,11 +20,11 @@ void watch_for_forks() {
 
 bool is_forked_child() { return forked.load(std::memory_order_relaxed); }
 
-Mappings count_mappings() {
+int64_t spare_mappings() {
   int64_t limit = 0;
   if (!(std::ifstream("/proc/sys/vm/max_map_count") >> limit)) limit = 65530;
   std::ifstream regions("/proc/self/maps");
-  return {std::count(std::istreambuf_iterator<char>(regions), {}, '\n'), limit};
+  return limit * 2 / 3 - std::count(std::istreambuf_iterator<char>(regions), {}, '\n');
 }
 
 }  // namespace torch_pjrt

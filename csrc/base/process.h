@@ -9,12 +9,8 @@ void watch_for_forks();
 // Such a child has none of our threads and may have inherited their locks: it must touch nothing.
 bool is_forked_child();
 
-struct Mappings {
-  int64_t used;
-  int64_t limit;
-};
-// The regions of this process's address space, and how many Linux allows.
-Mappings count_mappings();
+// How many more regions this process should map: Linux limits them, and a third is kept back.
+int64_t spare_mappings();
 
 // Holds a process-wide object that is never destroyed, since threads may still use it during exit.
 template <typename T>

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "hlo/arrays.h"
+#include "hlo/chlo.h"
 #include "runtime/runtime.h"
 #include "tensor/tensor.h"
 #include "trace/capture.h"
@@ -29,7 +30,7 @@ at::Tensor downloaded(const pjrt::Client& client, const pjrt::Buffer& buffer, co
 // A primitive knows nothing of empty arrays, but the function's signature must have them.
 std::string write_function(const trace::Capture::Captured& captured, const Tensors& arguments,
                            const Tensors& results) {
-  ir::LoweringContext context(hlo::Target::for_export());
+  ir::LoweringContext context(hlo::portable_target());
   hlo::Builder& builder = context.builder;
   hlo::Ops operands;
   for (const at::Tensor& argument : arguments) {

@@ -10,14 +10,6 @@
 namespace torch_pjrt::compile {
 namespace {
 
-// A shorter body, such as a decomposition's, gains from staying in one stage.
-constexpr int64_t kShortestInlined = 16;
-
-bool is_inlined(const ir::Primitive& primitive) {
-  return primitive.kind == ir::Primitive::Kind::kCall &&
-         (primitive.length >= kShortestInlined || primitive.has_effect());
-}
-
 bool is_row_major(const ir::Geometry& view) {
   return view.dense && std::ranges::is_sorted(view.stored_order);
 }
@@ -34,10 +26,14 @@ bool only_copies(const ir::Primitive& primitive) {
 
 class Inliner {
  public:
+  explicit Inliner(int64_t shortest) : shortest_(shortest) {}
+
   // Returns the node's results.
   std::vector<ir::Ref> add(const ir::PrimitivePtr& primitive, std::vector<ir::Ref> operands,
                            std::vector<ir::Scalar> scalars, const Site* site) {
-    if (is_inlined(*primitive)) return add_call(*primitive, operands, scalars, site);
+    if (primitive->kind == ir::Primitive::Kind::kCall &&
+        (primitive->length >= shortest_ || primitive->has_effect()))
+      return add_call(*primitive, operands, scalars, site);
     for (size_t i = 0; i < operands.size(); ++i) {
       while (pass_through(primitive->operands[i].dtype, primitive->operands[i].extent, operands[i],
                           scalars[i])) {
@@ -126,6 +122,7 @@ class Inliner {
     return true;
   }
 
+  int64_t shortest_;
   // The position of each copy's node, by its result.
   std::unordered_map<ir::Ref, size_t> copies_;
 };
@@ -199,14 +196,14 @@ bool is_elementwise(const ir::Primitive& primitive) {
          });
 }
 
-ir::Computation inline_calls(const ir::Computation& computation) {
+ir::Computation inline_calls(const ir::Computation& computation, int64_t shortest) {
   std::vector<ir::Ref> inputs;
   while (inputs.size() < computation.inputs.size())
     inputs.push_back(~static_cast<ir::Ref>(inputs.size()));
   std::vector<ir::Scalar> parameters;
   for (DType dtype : computation.parameters)
     parameters.push_back({.dtype = dtype, .parameter = parameters.size()});
-  Inliner inliner;
+  Inliner inliner(shortest);
   std::vector<ir::Ref> refs = inliner.add_all(computation, inputs, parameters);
   inliner.skip_copies(refs);
   ir::Computation inlined{reordered(inliner.graph, refs), computation.inputs, computation.outputs,

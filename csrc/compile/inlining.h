@@ -8,9 +8,10 @@ namespace torch_pjrt::compile {
 // Whether it looks elementwise. That is judged by sizes, so it must decide nothing but speed.
 bool is_elementwise(const ir::Primitive& primitive);
 
-// Replaces long calls by their bodies, lets reads pass through mere copies, and brings together the
+// Replaces calls of `shortest` ops or more, and any with an effect, by their bodies. It also
+// lets reads pass through mere copies, and brings together the
 // elementwise ops on one tensor, which an optimizer spreads over several passes. The inputs,
 // outputs and parameters stay as they are.
-ir::Computation inline_calls(const ir::Computation& computation);
+ir::Computation inline_calls(const ir::Computation& computation, int64_t shortest);
 
 }  // namespace torch_pjrt::compile

@@ -228,7 +228,9 @@ Stages divide_into_stages(const Computation& whole, const CompileOptions& option
   const bool parts_updates = options.target.cpu_kernels && end_of_old_readers(whole) != 0;
   const bool may_stay_whole = !parts_updates && !has_standalone_node(whole.graph);
   if (may_stay_whole && length <= options.longest_stage) return as_one_stage(whole);
-  Computation inlined = inline_calls(whole);
+  // A shorter body, such as a decomposition's, gains from staying in one stage.
+  constexpr int64_t kShortestInlined = 16;
+  Computation inlined = inline_calls(whole, kShortestInlined);
   const size_t count = inlined.graph.nodes.size();
   // One that is only a little too long would gain nothing.
   if (may_stay_whole && count - count / 3 <= options.longest_stage) return as_one_stage(whole);

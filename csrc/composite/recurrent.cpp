@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "dispatch/lowered_op.h"
 
@@ -84,11 +85,52 @@ struct Loop : torch::autograd::Function<Loop> {
   }
 };
 
+// Where a packed sequence's rows go in [time, batch], read in one direction. A sequence that has
+// ended repeats its last row, and no result or gradient depends on those steps.
+struct Padding {
+  Padding(c10::IntArrayRef batch_sizes, bool reversed, const Tensor& like) {
+    const int64_t batch = batch_sizes[0];
+    Dims starts;
+    Dims lengths(batch);
+    int64_t rows = 0;
+    for (int64_t size : batch_sizes) {
+      starts.push_back(std::exchange(rows, rows + size));
+      for (int64_t i = 0; i < size; ++i) ++lengths[i];
+    }
+    Dims sources;
+    Dims places(rows);
+    Dims ends(batch);
+    for (int64_t t = 0; t < std::ssize(batch_sizes); ++t) {
+      for (int64_t i = 0; i < batch; ++i) {
+        const int64_t step = std::min(t, lengths[i] - 1);
+        sources.push_back(starts[reversed ? lengths[i] - 1 - step : step] + i);
+        if (step == t) ends[i] = places[sources.back()] = t * batch + i;
+      }
+    }
+    const auto uploaded = [&](const Dims& indices) {
+      return at::tensor(indices, at::kLong).to(like.device());
+    };
+    padded_rows = uploaded(sources);
+    packed_rows = uploaded(places);
+    last_rows = uploaded(ends);
+  }
+
+  Tensor padded_rows;
+  Tensor packed_rows;
+  Tensor last_rows;
+};
+
 struct Layers {
+  bool is_packed() const { return !batch_sizes.empty(); }
+  bool has_valid_batch_sizes() const {
+    return std::ranges::is_sorted(batch_sizes, std::greater()) && batch_sizes.back() > 0 &&
+           std::reduce(batch_sizes.begin(), batch_sizes.end()) == input.size(0);
+  }
+
   // Whatever else, including what is wrong, is for PyTorch's own code.
   bool fit_a_loop() const {
-    if (input.dim() != 3 || count < 1 ||
-        std::ssize(parameters) != count * directions * (has_biases ? 4 : 2) ||
+    if (input.dim() != (is_packed() ? 2 : 3) || (is_packed() && !has_valid_batch_sizes()) ||
+        count < 1 || std::ssize(parameters) != count * directions * (has_biases ? 4 : 2) ||
         parameters[1].dim() != 2) {
       return false;
     }
@@ -97,9 +139,29 @@ struct Layers {
              each.is_floating_point() && each.dtype() == input.dtype() &&
              !each._fw_grad(0).defined();
     };
-    const Dims state = {count * directions, input.size(batch_first ? 0 : 1), parameters[1].size(1)};
+    const Dims state = {count * directions,
+                        is_packed() ? batch_sizes[0] : input.size(batch_first ? 0 : 1),
+                        parameters[1].size(1)};
     return is_plain(input) && is_plain(h) && is_plain(c) &&
            std::ranges::all_of(parameters, is_plain) && h.sizes() == state && c.sizes() == state;
+  }
+
+  // Gives the outputs, and the last h and c.
+  std::tuple<Tensor, Tensor, Tensor> run_direction(variable_list& given, const std::string& cell,
+                                                   bool reversed) const {
+    if (!is_packed()) {
+      if (reversed) given[kInputs] = given[kInputs].flip(0);
+      const variable_list states = Loop::apply(at::TensorList(given), cell);
+      return {reversed ? states[0].flip(0) : states[0], states[0][-1], states[1][-1]};
+    }
+    const Padding padding(batch_sizes, reversed, input);
+    given[kInputs] =
+        given[kInputs].index_select(0, padding.padded_rows).unflatten(0, {-1, batch_sizes[0]});
+    const variable_list states = Loop::apply(at::TensorList(given), cell);
+    const auto rows = [&](size_t state, const Tensor& chosen) {
+      return states[state].flatten(0, 1).index_select(0, chosen);
+    };
+    return {rows(0, padding.packed_rows), rows(0, padding.last_rows), rows(1, padding.last_rows)};
   }
 
   std::tuple<Tensor, Tensor, Tensor> run(const std::string& cell) const {
@@ -112,18 +174,15 @@ struct Layers {
       for (int64_t direction = 0; direction < directions; ++direction) {
         const int64_t index = layer * directions + direction;
         const at::TensorList own = parameters.slice(index * (has_biases ? 4 : 2));
-        const auto in_order = [&](const Tensor& sequence) {
-          return direction == 0 ? sequence : sequence.flip(0);
-        };
-        const variable_list given = {
-            at::linear(in_order(x), own[0], has_biases ? own[2] : Tensor()), h[index], c[index],
-            own[1], has_biases ? own[3] : own[1].new_zeros({own[1].size(0)})};
-        const variable_list states = Loop::apply(at::TensorList(given), cell);
-        outputs.push_back(in_order(states[0]));
-        last_h.push_back(states[0][-1]);
-        last_c.push_back(states[1][-1]);
+        const Tensor inputs = at::linear(x, own[0], has_biases ? own[2] : Tensor());
+        variable_list given = {inputs, h[index], c[index], own[1],
+                               has_biases ? own[3] : own[1].new_zeros({own[1].size(0)})};
+        const auto [output, final_h, final_c] = run_direction(given, cell, direction == 1);
+        outputs.push_back(output);
+        last_h.push_back(final_h);
+        last_c.push_back(final_c);
       }
-      x = at::cat(outputs, 2);
+      x = at::cat(outputs, -1);
     }
     return {batch_first ? x.transpose(0, 1) : x, at::stack(last_h), at::stack(last_c)};
   }
@@ -138,21 +197,40 @@ struct Layers {
   bool training;
   int64_t directions;
   bool batch_first;
+  // Empty unless the input is packed.
+  Dims batch_sizes;
 };
 
-// All four ops take the same arguments, but that an LSTM has two states.
+// All these ops take the same arguments, but that an LSTM has two states, and that a packed input
+// is followed by its batch sizes and has no `batch_first`.
 void run_layers(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto values = torch::jit::last(*stack, op.schema().arguments().size());
   const std::string& name = op.operator_name().name;
   const std::string cell = name.substr(name.find_last_of(":_") + 1);
+  const bool is_packed = op.operator_name().overload_name == "data";
+  const auto rest = values.slice(is_packed ? 2 : 1);
   const variable_list state =
-      cell == "lstm" ? values[1].toTensorVector() : variable_list(2, values[1].toTensor());
-  const variable_list parameters = values[2].toTensorVector();
-  if (state.size() == 2) {
-    const Layers layers{values[0].toTensor(), state[0],           state[1],
-                        parameters,           values[3].toBool(), values[4].toInt(),
-                        values[5].toDouble(), values[6].toBool(), values[7].toBool() ? 2 : 1,
-                        values[8].toBool()};
+      cell == "lstm" ? rest[0].toTensorVector() : variable_list(2, rest[0].toTensor());
+  const variable_list parameters = rest[1].toTensorVector();
+  Dims batch_sizes;
+  if (is_packed && values[1].toTensor().is_cpu() &&
+      values[1].toTensor().scalar_type() == at::kLong) {
+    const Tensor sizes = values[1].toTensor().contiguous();
+    batch_sizes.assign(sizes.const_data_ptr<int64_t>(),
+                       sizes.const_data_ptr<int64_t>() + sizes.numel());
+  }
+  if (state.size() == 2 && is_packed != batch_sizes.empty()) {
+    const Layers layers{values[0].toTensor(),
+                        state[0],
+                        state[1],
+                        parameters,
+                        rest[2].toBool(),
+                        rest[3].toInt(),
+                        rest[4].toDouble(),
+                        rest[5].toBool(),
+                        rest[6].toBool() ? 2 : 1,
+                        !is_packed && rest[7].toBool(),
+                        batch_sizes};
     if (layers.fit_a_loop()) {
       const auto [output, h, c] = layers.run(cell);
       torch::jit::drop(*stack, values.size());
@@ -179,7 +257,8 @@ void gradient_shapes(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void register_layers(torch::Library& library) {
-  for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"}) {
+  for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input",
+                           "lstm.data", "gru.data", "rnn_tanh.data", "rnn_relu.data"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_layers>());
   }
 }

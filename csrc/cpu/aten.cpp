@@ -7,14 +7,29 @@
 namespace torch_pjrt::cpu {
 namespace {
 
-void hold_to_one_thread() {
-  thread_local bool held = false;
-  if (std::exchange(held, true)) return;
-  at::get_num_threads();  // Its first call on a thread would undo the rest.
-  for (const char* name : {"omp_set_num_threads", "MKL_Set_Num_Threads_Local"}) {
-    if (void* set = dlsym(RTLD_DEFAULT, name)) reinterpret_cast<void (*)(int)>(set)(1);
+const auto kSetOpenMp = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+// It returns the earlier number.
+const auto kSetMkl =
+    reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
+
+// While it lives, ATen uses no thread but this one, which may be the user's or the interpreter's.
+class OneThread {
+ public:
+  OneThread() : openmp_(at::get_num_threads()) {
+    if (kSetOpenMp != nullptr) kSetOpenMp(1);
+    if (kSetMkl != nullptr) mkl_ = kSetMkl(1);
   }
-}
+  OneThread(const OneThread&) = delete;
+  OneThread& operator=(const OneThread&) = delete;
+  ~OneThread() {
+    if (kSetOpenMp != nullptr) kSetOpenMp(openmp_);
+    if (kSetMkl != nullptr) kSetMkl(mkl_);
+  }
+
+ private:
+  int openmp_;
+  int mkl_ = 0;
+};
 
 }  // namespace
 
@@ -29,7 +44,7 @@ at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t 
 
 void for_each_part(const KernelCall& call, int64_t parts, c10::function_ref<void(int64_t)> work) {
   call.threads.run(parts, [work](int64_t part) {
-    hold_to_one_thread();
+    const OneThread alone;
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     work(part);
   });

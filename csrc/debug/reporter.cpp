@@ -95,6 +95,14 @@ std::string title_of(const Cut& cut, const Program* program) {
                  cut.cause.text, at_site(cut.cause.site));
 }
 
+std::string cost_of(const Program& program) {
+  const runtime::CompiledCode* code = program.code();
+  if (code == nullptr) return "none yet, as it is interpreted";
+  return str_cat(code->is_from_disk() ? "loaded from disk in " : "compiled in ", std::fixed,
+                 std::setprecision(2), static_cast<double>(code->nanoseconds_to_make()) / 1e9,
+                 " s");
+}
+
 }  // namespace
 
 std::string format_finding(const std::string& kind, const std::string& message) {
@@ -102,7 +110,7 @@ std::string format_finding(const std::string& kind, const std::string& message) 
 }
 
 Reporter::Reporter(Settings settings) : settings_(std::move(settings)) {
-  if (settings_.explain_level > 0 || settings_.source_lines) tracking_.emplace();
+  if (settings_.explain_level > 0 || settings_.notes_sites) tracking_.emplace();
 }
 
 bool Reporter::is_explaining() const {
@@ -124,6 +132,12 @@ void Reporter::on_program(const Cut& cut, const Program* program,
     if (!history_.note_reuse(program->number())) {
       history_.add(program->number(), program->computation());
     }
+    if (program->is_freshly_compiled() && program->runs() != 0) {
+      compilation = {
+          "compilation",
+          str_cat(cost_of(*program), ", after ", counted(program->runs(), "interpreted run")),
+          cut.cause.site};
+    }
   } else if (program != nullptr) {
     compilation = note_new_program(cut, *program);
   }
@@ -131,7 +145,7 @@ void Reporter::on_program(const Cut& cut, const Program* program,
     std::vector<Finding> findings = {{"cut", title_of(cut, program), cut.cause.site}};
     if (compilation) findings.push_back(*compilation);
     findings.insert(findings.end(), not_donated_.begin(), not_donated_.end());
-    publish(findings, is_reused);
+    publish(findings, !compilation && is_reused);
   }
   if (settings_.graph_file.empty()) return;
   if (is_reused) {
@@ -152,7 +166,7 @@ std::optional<Finding> Reporter::note_new_program(const Cut& cut, const Program&
   // The other cuts split a step into many programs, which may well be relatives.
   const bool ends_step = cut.cause.kind == Cause::kAsked || cut.cause.kind == Cause::kRead;
   const bool keeps_compiling =
-      ends_step && !program.is_from_disk() &&
+      ends_step && program.code() != nullptr && !program.code()->is_from_disk() &&
       history_.count_compilation(computation) == kCompilationsBeforeWarning;
   std::optional<History::Nearest> nearest;
   if (keeps_compiling || is_explaining()) nearest = history_.nearest_to(computation);
@@ -160,15 +174,12 @@ std::optional<Finding> Reporter::note_new_program(const Cut& cut, const Program&
   if (keeps_compiling && nearest) {
     warn_once(
         "recompiling",
-        str_cat(
-            "the xla device is recompiling step after step: ", kCompilationsBeforeWarning,
-            " similar programs in a row were new. In the last, ", nearest->difference.text,
-            ". Keep shapes fixed, by padding for example; torch_pjrt.explain() names the line"));
+        str_cat("the xla device is recompiling step after step: ", kCompilationsBeforeWarning,
+                " similar programs in a row were new. In the last, ", nearest->difference.text,
+                ". ", settings_.remedy, "; torch_pjrt.explain() names the line"));
   }
   if (!is_explaining()) return std::nullopt;
-  const std::string cost =
-      str_cat(program.is_from_disk() ? "loaded from disk in " : "compiled in ", std::fixed,
-              std::setprecision(2), program.seconds_to_make(), " s");
+  const std::string cost = cost_of(program);
   if (!nearest) return Finding{"compilation", cost + "; it is the first program", cut.cause.site};
   const Difference& difference = nearest->difference;
   return Finding{"compilation",

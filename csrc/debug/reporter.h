@@ -28,7 +28,8 @@ struct Settings {
   std::string explain_prefix;
   std::string graph_file;
   std::string graph_format;
-  bool source_lines = false;
+  bool notes_sites = false;
+  std::string remedy;
 };
 
 class Reporter final : public runtime::Observer {

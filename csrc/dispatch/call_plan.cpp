@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/process.h"
+#include "dispatch/binding.h"
 #include "tensor/tensor.h"
 
 namespace torch_pjrt::dispatch {
@@ -13,6 +15,8 @@ namespace {
 
 using hlo::Op;
 using hlo::Ops;
+
+const NoDestructor<std::string> kFaultyOp;
 
 // A place that the node writes.
 struct Destination {
@@ -51,6 +55,7 @@ struct BoundLowering {
     Ops values = results_of(call);
     for (size_t i = 0; i < values.size(); ++i) {
       values[i] = destinations[i].fit(values[i]);
+      if (signature.op == *kFaultyOp) values[i] = values[i] + 1;
       if (const std::optional<size_t> kept = destinations[i].kept; kept && call.is_refused())
         values[i] = select(call.is_refused(), tensors[*kept], values[i]);
     }
@@ -79,8 +84,21 @@ bool is_refused(const ops::Traits& traits, const ops::Signature& signature) {
          (traits.accepts && !traits.accepts(signature));
 }
 
+void add_tensors(interpret::BoundOp& bound, const Arguments& arguments,
+                 const std::vector<ir::Geometry>& geometries, const CallPlan& plan) {
+  for (size_t i = 0; i < geometries.size(); ++i) {
+    const bool is_argument = i < arguments.tensors.size();
+    bound.tensors.push_back({geometries[i], is_argument && arguments.tensors[i]->is_conj(),
+                             is_argument && arguments.tensors[i]->is_neg()});
+  }
+  for (size_t i = 0; i < plan.reads.size(); ++i) bound.tensors[plan.reads[i]].operand = i;
+  for (size_t i = 0; i < plan.writes.size(); ++i) bound.tensors[plan.writes[i]].result = i;
+  bound.returns = plan.returns;
+}
+
 // Lowers the call once into a scratch program, to learn what it reads and what else it writes.
-ir::PrimitivePtr make_primitive(BoundLowering bound, CacheKey key, const Arguments& arguments,
+ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate, CacheKey key,
+                                const Arguments& arguments,
                                 const std::vector<ir::Geometry>& geometries, CallPlan& plan) {
   ir::LoweringContext scratch;
   Ops tensors;
@@ -100,6 +118,9 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, CacheKey key, const Argumen
 
   ir::Primitive primitive{.name = bound.signature.op};
   std::vector<bool> is_read = call.tensors_read();
+  if (bound.lowering->traits.reads_all) {
+    for (size_t i = 0; i < tensors.size(); ++i) is_read[i] = tensors[i].numel() != 0;
+  }
   for (const auto& [tensor, value] : call.mutations()) plan.writes.push_back(tensor);
   for (size_t i : plan.writes) {
     const bool is_argument = i < tensors.size();
@@ -122,12 +143,20 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, CacheKey key, const Argumen
   const Destination& first = bound.destinations[0];
   if (bound.lowering->traits.concatenates && !first.conjugated && !first.negated)
     primitive.kind = ir::Primitive::Kind::kConcatenate;
+  evaluate.checks_data = !scratch.errors.empty();
+  add_tensors(evaluate, arguments, geometries, plan);
+  primitive.is_exact = bound.lowering->traits.moves_data;
+  primitive.works_in_place =
+      plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);
+  primitive.evaluate = std::move(evaluate);
   bound.reads = plan.reads;
   primitive.lower = std::move(bound);
   return intern(std::move(primitive), std::move(key));
 }
 
 }  // namespace
+
+void plant_fault(const std::string& op) { *kFaultyOp = op; }
 
 void plan_returns(const CallShapes& shapes, CallPlan& plan) {
   for (size_t i = 0; i < shapes.geometries.size(); ++i) {
@@ -144,9 +173,10 @@ void plan_returns(const CallShapes& shapes, CallPlan& plan) {
   }
 }
 
-CallPlan plan_lowering(const c10::OperatorHandle& op, const ops::Lowering& lowering,
-                       const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,
-                       const Arguments& arguments) {
+CallPlan plan_lowering(const c10::OperatorHandle& op,
+                       const std::optional<c10::OperatorHandle>& out_form,
+                       const ops::Lowering& lowering, const std::vector<Role>& roles,
+                       c10::ArrayRef<c10::IValue> values, const Arguments& arguments) {
   CacheKey key = arguments.signature();
   append_list(key, op.operator_name().overload_name);
   try {
@@ -163,8 +193,10 @@ CallPlan plan_lowering(const c10::OperatorHandle& op, const ops::Lowering& lower
                                                : std::nullopt);
     }
     if (!plan.writes.empty() || plan.returns.empty()) {
-      plan.primitive =
-          make_primitive(std::move(bound), std::move(key), arguments, geometries, plan);
+      interpret::BoundOp evaluate = bind_arguments(op, roles, values);
+      evaluate.out_form = out_form;
+      plan.primitive = make_primitive(std::move(bound), std::move(evaluate), std::move(key),
+                                      arguments, geometries, plan);
     }
     return plan;
   } catch (const ops::Unsupported&) {

@@ -39,11 +39,15 @@ struct CallPlan {
   std::shared_ptr<Cache<bool>> accepted_scalars = std::make_shared<Cache<bool>>();
 };
 
+// For tests, before anything is compiled: makes the op's lowering give one too much.
+void plant_fault(const std::string& op);
+
 // Fills in what the op resizes and returns.
 void plan_returns(const CallShapes& shapes, CallPlan& plan);
 
-CallPlan plan_lowering(const c10::OperatorHandle& op, const ops::Lowering& lowering,
-                       const std::vector<Role>& roles, c10::ArrayRef<c10::IValue> values,
-                       const Arguments& arguments);
+CallPlan plan_lowering(const c10::OperatorHandle& op,
+                       const std::optional<c10::OperatorHandle>& out_form,
+                       const ops::Lowering& lowering, const std::vector<Role>& roles,
+                       c10::ArrayRef<c10::IValue> values, const Arguments& arguments);
 
 }  // namespace torch_pjrt::dispatch

@@ -109,7 +109,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const runtime::FallbackScope scope(name);
   run_on_cpu(op, stack);
   ++counter(name);
-  if (is_first_fallback(name)) {
+  // Where new programs are interpreted, ending one costs next to nothing.
+  if (!runtime::Runtime::get().interprets() && is_first_fallback(name)) {
     TORCH_WARN(op.operator_name(), " has no xla lowering for these arguments, so it runs on the ",
                "CPU, which ends the program being recorded");
   }

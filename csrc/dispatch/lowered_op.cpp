@@ -67,6 +67,11 @@ double number_in(const ir::Scalar& scalar) {
 // The CPU is asked about a scalar outside the dtype's range, once for each order of magnitude.
 void check_scalars(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
                    const ops::Traits* traits, const CallPlan& plan, const Arguments& arguments) {
+  if (traits != nullptr && traits->are_usual) {
+    std::vector<double> numbers;
+    for (const ir::Scalar& scalar : arguments.scalars) numbers.push_back(number_in(scalar));
+    if (!traits->are_usual(numbers)) probe(op, values, traits);
+  }
   CacheKey unusual;
   for (int64_t i = 0; i < std::ssize(arguments.scalars); ++i) {
     const double value = number_in(arguments.scalars[i]);
@@ -126,8 +131,10 @@ void record_node(const ir::PrimitivePtr& primitive, std::span<const trace::Place
   if (length == trace::Length::kCutNow) tensor::with_torch_errors([&] { runtime.cut(); });
 }
 
-LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering)
+LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering,
+                     std::optional<c10::OperatorHandle> out_form)
     : op_(std::move(op)),
+      out_form_(std::move(out_form)),
       lowering_(lowering),
       traits_(lowering != nullptr ? lowering->traits : ops::Traits{}),
       roles_(roles_of(op_.schema(), traits_)),
@@ -153,7 +160,7 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   }
   const std::shared_ptr<const CallPlan> plan = plans_.find_or_make(signature, [&] {
     return std::make_shared<const CallPlan>(
-        lowering_ != nullptr ? plan_lowering(op_, *lowering_, roles_, values, arguments)
+        lowering_ != nullptr ? plan_lowering(op_, out_form_, *lowering_, roles_, values, arguments)
                              : plan_decomposition(op_, values));
   });
   if (plan->runs_on_cpu) {

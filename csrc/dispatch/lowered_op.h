@@ -11,7 +11,9 @@ namespace torch_pjrt::dispatch {
 // The xla kernel of one ATen overload that has a lowering, or else a decomposition.
 class LoweredOp final : public c10::OperatorKernel {
  public:
-  LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering);
+  // `out_form` is the out= overload that the CPU's kernel of `op` itself is made from, if any.
+  LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering,
+            std::optional<c10::OperatorHandle> out_form = std::nullopt);
 
   void record(torch::jit::Stack& stack);
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
@@ -24,6 +26,7 @@ class LoweredOp final : public c10::OperatorKernel {
   void append(const CallPlan& plan, Arguments& arguments) const;
 
   c10::OperatorHandle op_;
+  std::optional<c10::OperatorHandle> out_form_;
   const ops::Lowering* lowering_;
   ops::Traits traits_;
   std::vector<Role> roles_;

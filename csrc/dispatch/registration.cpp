@@ -24,7 +24,6 @@ using Overloads = std::multimap<std::string, c10::OperatorHandle>;
 constexpr std::array kDeviceNeutral = {"_reshape_alias",
                                        "as_strided",
                                        "is_set_to",
-                                       "roll",
                                        "native_dropout",
                                        "native_dropout_backward",
                                        "set_.source_Storage",
@@ -103,12 +102,28 @@ void run_convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::Dispatcher::singleton().findSchemaOrThrow("aten::_convolution", "").callBoxed(stack);
 }
 
-torch::CppFunction kernel_of(const c10::OperatorHandle& op, const ops::Lowering& lowering) {
+// PyTorch's structured kernels allocate a result, and then do what their out= form does.
+std::optional<c10::OperatorHandle> out_form_of(const c10::OperatorHandle& op,
+                                               const std::vector<c10::OperatorHandle>& forms) {
+  if (op.schema().is_mutable() ||
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    return std::nullopt;
+  }
+  const auto found = std::ranges::find_if(forms, [](const c10::OperatorHandle& form) {
+    return form.schema().arguments().back().is_out();
+  });
+  return found != forms.end() ? std::optional(*found) : std::nullopt;
+}
+
+torch::CppFunction kernel_of(const c10::OperatorHandle& op, const ops::Lowering& lowering,
+                             const std::vector<c10::OperatorHandle>& forms) {
   using torch::CppFunction;
   const std::string name = c10::toString(op.operator_name());
   if (name == "aten::cat") return CppFunction::makeFromBoxedFunction<&run_cat>();
   if (name == "aten::convolution") return CppFunction::makeFromBoxedFunction<&run_convolution>();
-  return CppFunction::makeFromBoxedFunctor(std::make_unique<LoweredOp>(op, &lowering));
+  return CppFunction::makeFromBoxedFunctor(
+      std::make_unique<LoweredOp>(op, &lowering, out_form_of(op, forms)));
 }
 
 std::string qualified_name(const c10::OperatorHandle& op) {
@@ -156,8 +171,9 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
   }
   for (const auto& [name, lowering] : ops::lowerings().entries()) {
     if (name == "copy_" || name.starts_with("torch_pjrt::")) continue;  // Registered elsewhere.
-    for (const c10::OperatorHandle& op : forms_of(name, overloads)) {
-      library.impl(qualified_name(op).c_str(), kernel_of(op, lowering));
+    const std::vector<c10::OperatorHandle> forms = forms_of(name, overloads);
+    for (const c10::OperatorHandle& op : forms) {
+      library.impl(qualified_name(op).c_str(), kernel_of(op, lowering, forms));
     }
   }
   for (const auto& [name, op] : overloads) {

@@ -44,4 +44,31 @@ Ops split_array(Op whole, const Parts& parts) {
   return pieces;
 }
 
+pjrt::Buffer joined_operands(const ir::Evaluation& call, DType dtype) {
+  const Parts parts(call.operand_geometries.begin(), call.operand_geometries.end());
+  pjrt::Buffer whole = pjrt::Buffer::allocate(joined_type(parts, dtype).bytes());
+  std::byte* next = whole.data();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const ir::Geometry& part = parts[i];
+    ir::copy_strided(next, ir::Geometry::contiguous(part.type()).strides, call.operands[i].data,
+                     part.strides, part.sizes, size_of(dtype));
+    next += part.stored.bytes();
+  }
+  return whole;
+}
+
+std::function<void(const std::byte*)> result_splitter(ir::Evaluation& call) {
+  std::vector<std::byte*> places;
+  while (places.size() < call.results.size()) places.push_back(call.allocate(places.size()));
+  return [places, parts = call.result_geometries](const std::byte* next) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const ir::Geometry& part = parts[i];
+      ir::copy_strided(places[i], part.stored_strides(), next,
+                       ir::Geometry::contiguous(part.type()).strides, part.sizes,
+                       size_of(part.dtype));
+      next += part.stored.bytes();
+    }
+  };
+}
+
 }  // namespace torch_pjrt::distributed

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hlo/builder.h"
+#include "ir/evaluation.h"
 #include "ir/geometry.h"
 
 namespace torch_pjrt::distributed {
@@ -21,5 +22,9 @@ int64_t count_of(const Parts& parts);
 Type joined_type(const Parts& parts, DType dtype);
 hlo::Op joined_array(hlo::Builder& builder, const hlo::Ops& parts, DType dtype);
 hlo::Ops split_array(hlo::Op whole, const Parts& parts);
+
+// The same two in the host's memory, for an evaluation: all its operands, and all its results.
+pjrt::Buffer joined_operands(const ir::Evaluation& call, DType dtype);
+std::function<void(const std::byte*)> result_splitter(ir::Evaluation& call);
 
 }  // namespace torch_pjrt::distributed

@@ -2,6 +2,8 @@
 //
 // XLA orders custom calls by their data alone, so each takes a small array from the one before.
 // A collective is a start call, which never blocks, and a finish call just before its first use.
+#include <algorithm>
+#include <array>
 #include <mutex>
 
 #include "base/timeline.h"
@@ -106,6 +108,34 @@ Ops call_in_order(LoweringContext& context, Ops operands, hlo::CustomCall call) 
   return results;
 }
 
+void evaluate_collective(ir::Evaluation& call, transport::GroupId group,
+                         const transport::Collective& collective, const Type& output,
+                         bool in_place) {
+  const auto is_row_major = [](std::span<const ir::Geometry> parts) {
+    return parts.size() == 1 && std::ranges::is_sorted(parts[0].stored_order);
+  };
+  // A result that is one row-major array needs no copy.
+  const bool is_direct =
+      is_row_major(call.result_geometries) &&
+      (!in_place || (call.operands.size() == 1 &&
+                     call.operand_geometries[0].sizes == call.result_geometries[0].sizes));
+  const auto buffers = std::make_shared<std::array<pjrt::Buffer, 2>>();
+  auto& [input, fresh] = *buffers;
+  if (!is_direct || !in_place) input = joined_operands(call, output.dtype);
+  if (!is_direct && (!in_place || call.operands.empty()))
+    fresh = pjrt::Buffer::allocate(output.bytes());
+  std::byte* received = fresh ? fresh.data() : input.data();
+  if (is_direct) received = in_place ? call.overwrite(0, 0) : call.allocate(0);
+  const int64_t number =
+      engine().start(group, collective, in_place ? received : input.data(), received);
+  call.finish = [=, kind = collective.kind, kept = buffers,
+                 split = is_direct ? nullptr : result_splitter(call)] {
+    const ScopedSpan span(Row::kCollectives, "wait for ", name_of(kind));
+    engine().finish(group, number);
+    if (split) split(received);
+  };
+}
+
 class FfiRoute final : public Route {
  public:
   explicit FfiRoute(Group group) : group_(std::move(group)) { register_functions(); }
@@ -135,6 +165,10 @@ class FfiRoute final : public Route {
       return split_array(
           call_in_order(context, started, {kFinish, finishing, {output}, {{2, 1}}})[1], parts);
     };
+    primitive.evaluate = [=, group = group_.id](ir::Evaluation& call) {
+      evaluate_collective(call, group, collective, output, in_place);
+      return true;
+    };
     return one_node(std::move(primitive), arrays, group_.id);
   }
 
@@ -145,7 +179,14 @@ class FfiRoute final : public Route {
                     {kSendFunction, config});
       return Ops{};
     };
-    return one_node({.name = "send", .lower = lower}, arrays);
+    const auto evaluate = [=, group = group_.id,
+                           count = count_of(arrays.operands)](ir::Evaluation& call) {
+      const ScopedSpan span(Row::kCollectives, "send");
+      engine().send(group, peer, {call.scalars[0].bits, dtype, count},
+                    joined_operands(call, dtype).data());
+      return true;
+    };
+    return one_node({.name = "send", .lower = lower, .evaluate = evaluate}, arrays);
   }
 
   Nodes receive(int64_t peer, DType dtype, const Arrays& arrays) override {
@@ -155,7 +196,17 @@ class FfiRoute final : public Route {
       const hlo::CustomCall call{kReceiveFunction, config, {joined_type(parts, dtype)}};
       return split_array(call_in_order(context, scalars, call)[1], parts);
     };
-    return one_node({.name = "recv", .lower = lower}, arrays);
+    const auto evaluate = [=, group = group_.id,
+                           count = count_of(arrays.results)](ir::Evaluation& call) {
+      const ScopedSpan span(Row::kCollectives, "wait for recv");
+      const pjrt::Buffer whole =
+          pjrt::Buffer::allocate(std::max<int64_t>(count, 1) * size_of(dtype));
+      engine().receive(group, peer, {call.scalars[0].bits, dtype, count}, call.scalars[1].bits,
+                       whole.data());
+      result_splitter(call)(whole.data());
+      return true;
+    };
+    return one_node({.name = "recv", .lower = lower, .evaluate = evaluate}, arrays);
   }
 
  private:

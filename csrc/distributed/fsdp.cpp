@@ -10,6 +10,7 @@
 #include "base/process.h"
 #include "dispatch/lowered_op.h"
 #include "hlo/arrays.h"
+#include "interpret/tensors.h"
 #include "ir/storage_primitives.h"
 #include "pjrt/ffi.h"
 #include "runtime/runtime.h"
@@ -148,7 +149,19 @@ void record_pack(const char* op, at::TensorList tensors, const at::Tensor& packe
   const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops&) {
     return Ops{lower_pack(context, operands, widths, type)};
   };
-  record({.name = "pack", .lower = lower}, parts, packed);
+  const auto evaluate = [=](ir::Evaluation& call) {
+    const at::Tensor whole = interpret::result_tensor(call, 0);
+    int64_t start = 0;
+    for (size_t i = 0; i < widths.size(); start += widths[i++]) {
+      const at::Tensor part = interpret::operand_tensor(call, i).flatten();
+      const int64_t missing = rows * widths[i] - part.numel();
+      whole.narrow(1, start, widths[i])
+          .copy_((missing == 0 ? part : at::constant_pad_nd(part, {0, missing}))
+                     .reshape({rows, widths[i]}));
+    }
+    return true;
+  };
+  record({.name = "pack", .lower = lower, .evaluate = evaluate, .is_exact = true}, parts, packed);
 }
 
 std::tuple<at::Tensor, at::Tensor> all_gather_copy_in(at::TensorList shards,
@@ -185,7 +198,13 @@ void split_with_sizes_copy(const at::Tensor& packed, at::IntArrayRef /*sizes*/, 
   const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops&) {
     return lower_unpack(context, operands[0], widths);
   };
-  record({.name = "unpack", .lower = lower}, packed, parts);
+  const auto evaluate = [=](ir::Evaluation& call) {
+    const std::vector<at::Tensor> columns =
+        interpret::operand_tensor(call, 0).split_with_sizes(widths, 1);
+    for (size_t i = 0; i < columns.size(); ++i) interpret::result_tensor(call, i).copy_(columns[i]);
+    return true;
+  };
+  record({.name = "unpack", .lower = lower, .evaluate = evaluate, .is_exact = true}, packed, parts);
 }
 
 Ops lower_hold(LoweringContext& context, Ops operands, const Ops& /*scalars*/) {
@@ -210,7 +229,8 @@ void hold_collectives_for(at::TensorList tensors) {
   if (stored.empty()) return;
   record({.name = "hold_collectives",
           .lower = lower_hold,
-          .effect = ir::Effect{[](const std::string&) {}}},
+          .effect = ir::Effect{[](const std::string&) {}},
+          .evaluate = [](ir::Evaluation&) { return true; }},
          stored, {});
 }
 

@@ -90,7 +90,7 @@ Nodes HostRoute::collective(const transport::Collective& collective, const Array
     Bytes fresh(collective.is_in_place(group.rank) ? 0 : received.bytes());
     Bytes& output = fresh.empty() ? input : fresh;
     group.run(collective, input.data(), output.data());
-    return keeps ? call.client.upload(output.data(), received) : nullptr;
+    return keeps ? call.client.upload(output.data(), received) : pjrt::Buffer();
   };
   return around(std::move(middle), arrays, joining(collective.dtype), split_array);
 }
@@ -118,7 +118,7 @@ Nodes HostRoute::receive(int64_t peer, DType dtype, const Arrays& arrays) {
     Bytes bytes(received.bytes());
     group.engine.receive(group.id, peer, {call.scalars[0], dtype, count}, call.scalars[1],
                          bytes.data());
-    return count != 0 ? call.client.upload(bytes.data(), received) : nullptr;
+    return count != 0 ? call.client.upload(bytes.data(), received) : pjrt::Buffer();
   };
   return around(std::move(middle), arrays, nullptr, split_array);
 }

@@ -77,7 +77,7 @@ class Exchange {
     const Programs& programs = programs_for(call, width);
     client.memory().require(form_.received_type(width).bytes());
     const pjrt::Buffer widened =
-        programs.widen ? resize(client, programs.widen, *call.operand) : nullptr;
+        programs.widen ? resize(client, programs.widen, *call.operand) : pjrt::Buffer();
     // The last step that may fail on one rank only is behind.
     group_.run(announcement_, nullptr, nullptr);
     const ScopedSpan span(Row::kCollectives, "run ", name_of(announcement_.kind));

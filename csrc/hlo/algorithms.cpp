@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "hlo/chlo.h"
 #include "hlo/elementwise.h"
 
 namespace torch_pjrt::hlo {
@@ -83,7 +82,7 @@ Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {
 }
 
 Ops top_k(Op x, int64_t k) {
-  if (x.builder().target.portable) return expand_top_k(x, k);
+  if (x.builder().target.portable) return x.builder().target.expand_top_k(x, k);
   Dims dims = x.dims();
   dims.back() = k;
   return x.builder().emit_many("chlo.top_k", {x}, {{x.dtype(), dims}, {DType::kI32, dims}},

@@ -75,38 +75,8 @@ std::string row_major_layout(const Type& type) {
 
 }  // namespace
 
-Op full(Builder& builder, const Type& type, double value) {
-  return broadcast_to(builder.real(value, type.dtype), type.dims);
-}
-
 Op iota(Builder& builder, const Type& type, int64_t axis) {
   return builder.emit("stablehlo.iota", {}, type, str_cat("iota_dimension = ", axis, " : i64"));
-}
-
-Dims broadcast_dims(const Dims& a, const Dims& b) {
-  if (a.size() < b.size()) return broadcast_dims(b, a);
-  Dims out = a;
-  for (size_t i = 0; i < b.size(); ++i) {
-    int64_t& size = out[a.size() - b.size() + i];
-    if (size == 1) size = b[i];
-  }
-  return out;
-}
-
-Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes) {
-  if (x.dims() == dims && std::ranges::is_sorted(axes)) return x;
-  for (int64_t axis = 0; axis < x.rank(); ++axis) {
-    if (axes.at(axis) < 0 || (x.dim(axis) != 1 && x.dim(axis) != dims.at(axes[axis]))) {
-      throw std::invalid_argument(
-          str_cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
-    }
-  }
-  return x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
-                          "broadcast_dimensions = " + array_attribute(axes));
-}
-
-Op broadcast_to(Op x, const Dims& dims) {
-  return broadcast_in_dim(x, dims, range(std::ssize(dims) - x.rank(), std::ssize(dims)));
 }
 
 Op reshape(Op x, const Dims& dims) {

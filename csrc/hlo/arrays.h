@@ -6,17 +6,12 @@
 #include <functional>
 #include <utility>
 
-#include "hlo/builder.h"
+#include "hlo/broadcast.h"
 
 namespace torch_pjrt::hlo {
 
-Op full(Builder& builder, const Type& type, double value);
 Op iota(Builder& builder, const Type& type, int64_t axis);
 
-Dims broadcast_dims(const Dims& a, const Dims& b);
-// Axis i of `x` becomes axis `axes[i]` of the result.
-Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes);
-Op broadcast_to(Op x, const Dims& dims);
 Op reshape(Op x, const Dims& dims);
 Op flatten(Op x);
 Op transpose(Op x, const Dims& permutation);

@@ -180,8 +180,7 @@ const std::map<std::string_view, Function>& functions() {
   return all;
 }
 
-}  // namespace
-
+// `name` includes the dialect. The operands are real floats of one type.
 Op expand_chlo(std::string_view name, const Ops& operands) {
   const DType dtype = operands[0].dtype();
   const auto widened = [&](size_t i) { return convert(operands.at(i), math_type_of(dtype)); };
@@ -200,6 +199,12 @@ Ops expand_top_k(Op x, int64_t k) {
   const Ops sorted =
       sort({keys, x, iota(x.builder(), {DType::kI32, x.dims()}, axis)}, axis, std::greater<>());
   return {slice_axis(sorted[1], axis, 0, k), slice_axis(sorted[2], axis, 0, k)};
+}
+
+}  // namespace
+
+Target portable_target() {
+  return {.portable = true, .expand_chlo = expand_chlo, .expand_top_k = expand_top_k};
 }
 
 }  // namespace torch_pjrt::hlo

@@ -6,8 +6,7 @@
 
 namespace torch_pjrt::hlo {
 
-// `name` includes the dialect. The operands are real floats of one type.
-Op expand_chlo(std::string_view name, const Ops& operands);
-Ops expand_top_k(Op x, int64_t k);
+// Plain StableHLO for any compiler.
+Target portable_target();
 
 }  // namespace torch_pjrt::hlo

@@ -6,8 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "hlo/arrays.h"
-#include "hlo/chlo.h"
+#include "hlo/broadcast.h"
 #include "hlo/guards.h"
 
 namespace torch_pjrt::hlo {
@@ -55,7 +54,8 @@ bool is_elementary(std::string_view name) {
 
 Op elementwise(std::string_view name, Ops operands) {
   Builder& builder = operands[0].builder();
-  if (builder.target.portable && name.starts_with("chlo.")) return expand_chlo(name, operands);
+  if (builder.target.portable && name.starts_with("chlo."))
+    return builder.target.expand_chlo(name, operands);
   if (!is_elementary(name)) return builder.emit(name, operands, operands[0].type());
   for (Op& operand : operands) operand = unknown_to_llvm(operand);
   return rounded_once(builder.emit(name, operands, operands[0].type()));

@@ -1,5 +1,5 @@
 // Guards against wrong values from XLA's CPU backend. Each gives its operand's value, and is
-// nothing at all for another backend. They rest on optimization barriers, which graph/setup.cpp
+// nothing at all for another backend. They rest on optimization barriers, which runtime/setup.cpp
 // makes that backend keep.
 #pragma once
 

@@ -67,14 +67,11 @@ hlo::Op constant_of(hlo::Builder& builder, const Scalar& scalar) {
 }
 
 CacheKey content_of(const Computation& body) {
-  CacheKey key = {std::ssize(body.graph.nodes)};
-  for (const Node& node : body.graph.nodes) key.push_back(node.primitive->id);
-  append_list(key, body.graph.operands);
+  CacheKey key = body.key();
   for (const Scalar& scalar : body.graph.scalars) {
     key.insert(key.end(), {static_cast<int64_t>(scalar.dtype), scalar.bits,
                            scalar.parameter ? int64_t{*scalar.parameter} : -1});
   }
-  append_list(key, body.output_refs());
   return key;
 }
 
@@ -84,6 +81,20 @@ std::vector<Ref> Computation::output_refs() const {
   std::vector<Ref> refs;
   for (const Output& output : outputs) refs.push_back(output.ref);
   return refs;
+}
+
+CacheKey Computation::key() const {
+  CacheKey key = {std::ssize(graph.nodes), std::ssize(inputs), std::ssize(outputs)};
+  for (const Node& node : graph.nodes) key.push_back(node.primitive->id);
+  append_list(key, graph.operands);
+  const auto append = [&](const Type& type, int64_t partner) {
+    key.insert(key.end(), {static_cast<int64_t>(type.dtype), partner});
+    append_list(key, type.dims);
+  };
+  for (const auto& [type, output] : inputs)
+    append(type, output ? static_cast<int64_t>(*output) : -1);
+  for (const auto& [ref, type] : outputs) append(type, ref);
+  return key;
 }
 
 hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,

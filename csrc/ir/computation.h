@@ -19,6 +19,8 @@ struct Computation {
   };
 
   std::vector<Ref> output_refs() const;
+  // Everything that decides what it does, but for the values of the scalars.
+  CacheKey key() const;
   // Writes every node. The results have their nodes' shapes.
   hlo::Ops lower(LoweringContext& context, const hlo::Ops& arrays, const hlo::Ops& numbers) const;
 

@@ -11,6 +11,13 @@ struct Geometry {
   static Geometry contiguous(const Type& type);
 
   Type type() const { return {dtype, sizes}; }
+  // The strides of a result's memory: its own if it is dense, else row-major ones.
+  Dims stored_strides() const { return dense ? strides : contiguous(type()).strides; }
+  // Whether this one is dense, and a result like `other` would have each element in the same bytes.
+  bool lies_like(const Geometry& other) const {
+    return dense && sizes == other.sizes && stored_order == other.stored_order &&
+           size_of(dtype) == size_of(other.dtype);
+  }
   void append_to(CacheKey& key) const;
 
   DType dtype;

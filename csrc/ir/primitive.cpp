@@ -52,6 +52,10 @@ PrimitivePtr intern(Primitive primitive, CacheKey attributes) {
   CacheKey key = std::move(attributes);
   append_content(key, primitive);
   primitive.fingerprint = CacheKeyHash()(key);
+  primitive.name_hash = std::hash<std::string>()(primitive.name);
+  primitive.traffic = primitive.inner_bytes;
+  for (const Geometry& operand : primitive.operands) primitive.traffic += operand.stored.bytes();
+  for (const Geometry& result : primitive.results) primitive.traffic += result.stored.bytes();
   std::scoped_lock lock(kInterned->mutex);
   std::weak_ptr<const Primitive>& entry = kInterned->entries[key];
   if (PrimitivePtr known = entry.lock()) return known;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "ir/evaluation.h"
 #include "ir/geometry.h"
 #include "ir/lowering_context.h"
 #include "pjrt/client.h"
@@ -51,6 +52,9 @@ struct Primitive {
   using Lower =
       std::function<hlo::Ops(LoweringContext&, const hlo::Ops& operands, const hlo::Ops& scalars)>;
 
+  // Returns false to decline, with the operands unchanged. The node is then compiled by itself.
+  using Evaluate = std::function<bool(Evaluation&)>;
+
   bool has_effect() const { return effect.has_value(); }
   // Tells the effect, if there is one, that it will never run.
   void abandon(const std::string& reason) const;
@@ -61,6 +65,12 @@ struct Primitive {
   std::vector<Geometry> results;
   Lower lower;
   std::optional<Effect> effect;
+  // Without it, the primitive always declines. A call needs none, as its body is inlined.
+  Evaluate evaluate;
+  // It only moves data, so evaluating and compiling give the same bits.
+  bool is_exact = false;
+  // Its evaluation writes over spare operands of its results' sizes, and so takes no new memory.
+  bool works_in_place = false;
 
   // Each of these belongs to one kind.
   std::shared_ptr<const Computation> body;
@@ -75,6 +85,9 @@ struct Primitive {
   // for another primitive, so comparing ids is comparing contents.
   uint64_t fingerprint = 0;
   int64_t id = 0;
+  // Likewise: a hash of the name alone, and the bytes that it reads and writes.
+  uint64_t name_hash = 0;
+  int64_t traffic = 0;
 };
 
 using PrimitivePtr = std::shared_ptr<const Primitive>;

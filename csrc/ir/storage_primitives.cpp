@@ -1,5 +1,7 @@
 #include "ir/storage_primitives.h"
 
+#include <bit>
+#include <cstring>
 #include <span>
 
 #include "base/process.h"
@@ -28,15 +30,54 @@ CacheKey key_of(Purpose kind, std::span<const Type> types) {
 
 const NoDestructor<Cache<PrimitivePtr>> kStoragePrimitives;
 
-template <typename Make>
-PrimitivePtr cached(const CacheKey& key, Make make) {
-  return kStoragePrimitives->find_or_make(key, [&] { return intern(make(), key); });
+template <typename Make, typename Evaluate>
+PrimitivePtr cached(const CacheKey& key, Evaluate evaluate, Make make) {
+  return kStoragePrimitives->find_or_make(key, [&] {
+    Primitive primitive = make();
+    primitive.evaluate = evaluate;
+    primitive.is_exact = true;
+    return intern(std::move(primitive), key);
+  });
+}
+
+bool evaluate_zeros(Evaluation& call) {
+  std::memset(call.allocate(0), 0, call.result_geometries[0].extent);
+  return true;
+}
+
+bool evaluate_copy(Evaluation& call) {
+  call.overwrite(0, 0);
+  return true;
+}
+
+bool evaluate_join(Evaluation& call) {
+  std::byte* next = call.allocate(0);
+  for (size_t i = 0; i < call.operands.size(); ++i)
+    next = std::copy_n(call.operands[i].data, call.operand_geometries[i].extent, next);
+  return true;
+}
+
+template <typename Number>
+bool evaluate_as(Evaluation& call) {
+  const Scalar& given = call.scalars[0];
+  const Number value = given.dtype == DType::kF64
+                           ? static_cast<Number>(std::bit_cast<double>(given.bits))
+                           : static_cast<Number>(given.bits);
+  std::memcpy(call.allocate(0), &value, sizeof(value));
+  return true;
+}
+
+bool evaluate_scalar(Evaluation& call) {
+  const DType dtype = call.result_geometries[0].dtype;
+  if (dtype == DType::kF32) return evaluate_as<float>(call);
+  if (dtype == DType::kF64) return evaluate_as<double>(call);
+  return dtype == DType::kI64 && evaluate_as<int64_t>(call);
 }
 
 }  // namespace
 
 PrimitivePtr zeros_primitive(const Type& type) {
-  return cached(key_of(Purpose::kZeros, {&type, 1}), [&] {
+  return cached(key_of(Purpose::kZeros, {&type, 1}), evaluate_zeros, [&] {
     const Geometry result = flat(type.dtype, type.bytes());
     return Primitive{
         .name = "zeros",
@@ -50,20 +91,28 @@ PrimitivePtr zeros_primitive(const Type& type) {
 PrimitivePtr update_primitive(const Type& whole, const Geometry& view) {
   CacheKey key = key_of(Purpose::kUpdate, {&whole, 1});
   view.append_to(key);
-  return cached(key, [&] {
+  const auto evaluate = [view, stored_strides = view.stored_strides()](Evaluation& call) {
+    const int64_t size = size_of(view.dtype);
+    copy_strided(call.overwrite(0, 0) + call.scalars[0].bits * size, view.strides,
+                 call.operands[1].data, stored_strides, view.sizes, size);
+    return true;
+  };
+  return cached(key, evaluate, [&] {
     return Primitive{
         .name = "update",
         .operands = {flat(whole.dtype, whole.bytes()), Geometry::contiguous(view.stored)},
         .results = {flat(dtype_after_write(whole.dtype, view.dtype), whole.bytes())},
-        .lower = [view](LoweringContext&, const Ops& operands, const Ops& scalars) {
-          const hlo::Op update = transpose(operands[1], inverse_permutation(view.stored_order));
-          return Ops{flatten(write_view(operands[0], view, scalars[0], update))};
-        }};
+        .lower =
+            [view](LoweringContext&, const Ops& operands, const Ops& scalars) {
+              const hlo::Op update = transpose(operands[1], inverse_permutation(view.stored_order));
+              return Ops{flatten(write_view(operands[0], view, scalars[0], update))};
+            },
+        .works_in_place = true};
   });
 }
 
 PrimitivePtr join_primitive(const std::vector<Type>& pieces) {
-  return cached(key_of(Purpose::kJoin, pieces), [&] {
+  return cached(key_of(Purpose::kJoin, pieces), evaluate_join, [&] {
     Primitive join{.name = "join", .kind = Primitive::Kind::kConcatenate};
     DType dtype = pieces[0].dtype;
     int64_t bytes = 0;
@@ -86,7 +135,7 @@ PrimitivePtr copy_primitive(const Geometry& from, const Geometry& to) {
   CacheKey key = key_of(Purpose::kCopy, {});
   from.append_to(key);
   to.append_to(key);
-  return cached(key, [&] {
+  return cached(key, evaluate_copy, [&] {
     return Primitive{
         .name = "copy",
         .kind = Primitive::Kind::kConcatenate,
@@ -98,7 +147,7 @@ PrimitivePtr copy_primitive(const Geometry& from, const Geometry& to) {
 
 PrimitivePtr scalar_primitive(DType dtype) {
   const Type type{dtype, {}};
-  return cached(key_of(Purpose::kScalar, {&type, 1}), [&] {
+  return cached(key_of(Purpose::kScalar, {&type, 1}), evaluate_scalar, [&] {
     return Primitive{.name = "scalar",
                      .results = {Geometry::contiguous(type)},
                      .lower = [dtype](LoweringContext&, const Ops&, const Ops& scalars) {
@@ -108,7 +157,7 @@ PrimitivePtr scalar_primitive(DType dtype) {
 }
 
 PrimitivePtr fence_primitive(const Type& whole) {
-  return cached(key_of(Purpose::kFence, {&whole, 1}), [&] {
+  return cached(key_of(Purpose::kFence, {&whole, 1}), evaluate_copy, [&] {
     const Geometry array = flat(whole.dtype, whole.bytes());
     const auto lower = [](LoweringContext& context, Ops operands, const Ops&) {
       if (context.latest) operands.push_back(slice_axis(flatten(context.latest), 0, 0, 1));

@@ -144,14 +144,16 @@ Op sample_weights_backward(Call& call) {
 }  // namespace
 
 void add_embedding(Table& table) {
-  table.add("embedding", embedding, {.complex = true});
+  table.add("embedding", embedding, {.complex = true, .moves_data = true});
   table.add("embedding_dense_backward", embedding_backward);
   table.add("embedding_renorm_", renormalize);
   table.add("_embedding_bag _embedding_bag_forward_only", embedding_bag, {.derives_sizes = true});
   table.add("_embedding_bag_backward", embedding_bag_backward,
-            {.derives_sizes = true,
-             .accepts = [](const Signature& call) { return !call.flag("sparse"); }});
-  table.add("_embedding_bag_per_sample_weights_backward", sample_weights_backward);
+            {.derives_sizes = true, .reads_all = true, .accepts = [](const Signature& call) {
+               return !call.flag("sparse");
+             }});
+  table.add("_embedding_bag_per_sample_weights_backward", sample_weights_backward,
+            {.reads_all = true});
 }
 
 }  // namespace torch_pjrt::ops

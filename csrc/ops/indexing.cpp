@@ -177,11 +177,11 @@ Op index_put(Call& call) {
 
 void add_indexing(Table& table) {
   const Traits complex{.complex = true};
-  table.add("index_select", index_select, complex);
+  table.add("index_select", index_select, {.complex = true, .moves_data = true});
   table.add("index_add", index_write<true>, complex);
   table.add("index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor",
             index_write<false>, complex);
-  table.add("gather", gather_along, complex);
+  table.add("gather", gather_along, {.complex = true, .moves_data = true});
   table.add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
             scatter_along<false>, complex);
   table.add("scatter_add", scatter_along<true>, complex);

@@ -19,6 +19,23 @@ Op flip(Call& call) {
   return call.integers("dims").empty() ? x : reverse(x, call.axes("dims", x.rank()));
 }
 
+// The shift is in range.
+Op roll(Call& call) {
+  const Op x = call.tensor("self");
+  const int64_t axis = call.integer("dim");
+  const int64_t size = x.dim(axis);
+  const Op shift = call.tensor("shift");
+  if (const std::optional<int64_t> known = shift.known_integer()) {
+    if (*known == 0) return x;
+    return hlo::concatenate(
+        {slice_axis(x, axis, size - *known, *known), slice_axis(x, axis, 0, size - *known)}, axis);
+  }
+  Ops starts(x.rank(), call.builder().integer(0));
+  starts[axis] = call.builder().integer(size) - shift;
+  return bitcast(dynamic_slice(for_moving(hlo::concatenate({x, x}, axis)), starts, x.dims()),
+                 x.dtype());
+}
+
 Op triangle(Call& call, bool lower) {
   const Op x = call.tensor("self");
   const Op diagonals = positions(call.builder(), x.dims(), x.rank() - 1) -
@@ -42,12 +59,14 @@ Op constant_pad(Call& call) {
 }  // namespace
 
 void add_movement(Table& table) {
-  const Traits complex{.complex = true};
+  const Traits complex{.complex = true, .moves_data = true};
   table.add("fill_.Scalar fill_.Tensor", [](Call& call) { return call.tensor("value"); }, complex);
   table.add(
       "zero_", [](Call& call) { return call.builder().real(0, call.result().dtype); }, complex);
   table.add("copy_", [](Call& call) { return call.tensor("src"); }, complex);
-  table.add("cat", join_tensors, {.complex = true, .derives_sizes = true, .concatenates = true});
+  table.add("cat", join_tensors,
+            {.complex = true, .derives_sizes = true, .concatenates = true, .moves_data = true});
+  table.add("torch_pjrt::roll", roll, complex);
   table.add("flip", flip, complex);
   table.add("tril", [](Call& call) { return triangle(call, true); }, complex);
   table.add("triu", [](Call& call) { return triangle(call, false); }, complex);

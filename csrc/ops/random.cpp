@@ -61,11 +61,14 @@ struct Draw {
 
 Op uniform(Call& call) {
   const DType dtype = call.result().dtype;
-  const double from = call.number("from");
-  const double to = call.number("to");
+  const Op from = call.tensor("from", DType::kF64);
+  const Op to = call.tensor("to", DType::kF64);
   const auto sample = [&](const Draw& draw) {
-    const Op value = convert(from + draw.unit(real_of(dtype)) * (to - from), real_of(dtype));
-    return select(eq(value, to), from, value);  // Rounding may have reached the open end.
+    const Op unit = draw.unit(real_of(dtype));
+    const Op value = convert(convert(from, unit.dtype()) + unit * convert(to - from, unit.dtype()),
+                             real_of(dtype));
+    // Rounding may have reached the open end.
+    return select(eq(value, convert(to, value.dtype())), convert(from, value.dtype()), value);
   };
   const Draw draw = Draw::first(call);
   return is_complex(dtype) ? complex(sample(draw), sample(draw.later(call.builder().integer(1))))
@@ -76,7 +79,8 @@ Op normal(Call& call) {
   const DType dtype = math_type_of(real_of(call.result().dtype));
   const Op mean = call.tensor("mean", dtype);
   const Op deviation = call.tensor("std", dtype);
-  if (!std::holds_alternative<double>(call.at("std").value)) {
+  const auto* given = std::get_if<Operand>(&call.at("std").value);
+  if (given != nullptr && !given->is_scalar) {
     call.raise_later(~(deviation >= 0), "normal expects all elements of std >= 0.0");
   }
   const Draw draw = Draw::first(call);
@@ -214,10 +218,17 @@ Op randomized_leaky_relu(Call& call) {
 }  // namespace
 
 void add_random(Table& table) {
-  const Traits complex{.complex = true};
-  table.add("uniform_", uniform, complex);
+  const auto is_range = [](const std::vector<double>& ends) {
+    constexpr double kLargestHalf = 65504;
+    return ends[0] <= ends[1] && ends[1] - ends[0] <= kLargestHalf;
+  };
+  const auto has_spread = [](const std::vector<double>& numbers) {
+    return numbers.empty() || numbers.back() >= 0;
+  };
+  table.add("uniform_", uniform,
+            {.complex = true, .dynamic_floats = {"from", "to"}, .are_usual = is_range});
   table.add("normal_ normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", normal,
-            complex);
+            {.complex = true, .dynamic_floats = {"mean", "std"}, .are_usual = has_spread});
   table.add("bernoulli_.float bernoulli_.Tensor", [](Call& call) { return bernoulli(call, "p"); },
             {.dynamic_floats = {"p"}});
   table.add("bernoulli.out", [](Call& call) { return bernoulli(call, "self"); });

@@ -41,6 +41,12 @@ struct Traits {
   bool per_tensor = false;
   // The result is the operands joined, so a read of it may go to one of them instead.
   bool concatenates = false;
+  // It only moves data, and so rounds nothing.
+  bool moves_data = false;
+  // The CPU's kernel reads tensors that the lowering does not, so the interpreter needs them all.
+  bool reads_all = false;
+  // If set, the CPU is asked about each call whose dynamic numbers this does not vouch for.
+  std::function<bool(const std::vector<double>&)> are_usual;
   // If set, calls that it refuses run on the CPU. It is asked before the results are known.
   std::function<bool(const Signature&)> accepts;
 };

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/text.h"
-#include "pjrt/plugin.h"
+#include "pjrt/error.h"
 
 namespace torch_pjrt::pjrt {
 

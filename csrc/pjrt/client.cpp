@@ -59,8 +59,6 @@ void release(Destroy destroy) noexcept {
   }
 }
 
-constexpr int64_t kLargestDropped = int64_t{32} << 10;
-
 class Dropped {
  public:
   using Buffers = std::vector<std::pair<const PJRT_Api*, PJRT_Buffer*>>;
@@ -115,15 +113,9 @@ void check(const PJRT_Api* api, PJRT_Error* error, const char* call) {
   throw Error(str_cat(text, " (from ", call, ")"));
 }
 
-void count_as_used(Buffer& buffer, int64_t bytes) {
-  buffer.get_deleter().counted_bytes = bytes;
-  buffer.get_deleter().memory->add(bytes);
-}
-
 void Release::operator()(PJRT_Buffer* buffer) const noexcept {
-  if (counted_bytes != 0) memory->add(-counted_bytes);
   release([&] {
-    if (counted_bytes > 0 && counted_bytes <= kLargestDropped && kDropped->add(api, buffer)) return;
+    if (may_wait && kDropped->add(api, buffer)) return;
     PJRT_CALL(api, PJRT_Buffer_Destroy, .buffer = buffer);
   });
 }
@@ -172,27 +164,73 @@ Description Client::describe() const {
   return description;
 }
 
-Buffer Client::upload(const void* data, const Type& type) const {
-  memory().require(type.bytes());
+Buffer Client::from_host(const void* data, const Type& type, bool copies) const {
   const auto sent =
       PJRT_CALL(api_, PJRT_Client_BufferFromHostBuffer, .client = client_, .data = data,
                 .type = kBufferTypes.at(static_cast<size_t>(type.dtype)), .dims = type.dims.data(),
                 .num_dims = type.dims.size(),
-                .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+                .host_buffer_semantics = copies ? PJRT_HostBufferSemantics_kImmutableOnlyDuringCall
+                                                : PJRT_HostBufferSemantics_kImmutableZeroCopy,
                 .device = device_);
   Buffer buffer = own(sent.buffer);
-  count_as_used(buffer, type.bytes());
-  await(api_, sent.done_with_host_buffer);
+  if (copies) {
+    await(api_, sent.done_with_host_buffer);
+  } else if (sent.done_with_host_buffer != nullptr) {
+    PJRT_CALL(api_, PJRT_Event_Destroy, .event = sent.done_with_host_buffer);
+  }
   return buffer;
+}
+
+Buffer Client::upload(const void* data, const Type& type) const {
+  memory_.require(type.bytes());
+  Buffer buffer = from_host(data, type, true);
+  buffer.count_in(memory_, type.bytes());
+  return buffer;
+}
+
+Buffer Client::upload_as_block(const void* data, const Type& type) const {
+  memory_.require(type.bytes());
+  Buffer buffer = Buffer::allocate(type.bytes());
+  std::memcpy(buffer.data(), data, type.bytes());
+  buffer.count_in(memory_, type.bytes());
+  return buffer;
+}
+
+std::byte* Client::data_of(PJRT_Buffer* buffer) const {
+  await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = buffer).event);
+  return static_cast<std::byte*>(
+      PJRT_CALL(api_, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = buffer)
+          .device_memory_ptr);
+}
+
+std::byte* Client::map(Buffer& buffer) const {
+  if (buffer.data_ == nullptr) buffer.data_ = data_of(buffer.get());
+  return buffer.data_;
+}
+
+void Client::set_type(Buffer& buffer, const Type& type) const {
+  if (!std::exchange(buffer.is_reused_, false) || type_of(buffer) == type) return;
+  // The plugin cannot change a buffer's type, so its memory serves as a block from now on.
+  buffer.owner_ = {new Buffer::Handle(std::move(buffer.handle_)),
+                   [](void* handle) { delete static_cast<Buffer::Handle*>(handle); }};
+}
+
+PJRT_Buffer* Client::argument_for(Buffer& buffer, const Type& type, bool is_donated) const {
+  set_type(buffer, type);
+  if (buffer.handle_) return buffer.get();
+  if (is_donated) {
+    buffer = from_host(buffer.data_, type, true);
+    return buffer.get();
+  }
+  if (!buffer.view_) buffer.view_ = from_host(buffer.data_, type, false).handle_;
+  return buffer.view_.get();
 }
 
 void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
                       std::span<std::byte> out) const {
   if (is_cpu()) {
-    await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = buffer.get()).event);
-    const auto memory =
-        PJRT_CALL(api_, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = buffer.get());
-    std::memcpy(out.data(), static_cast<std::byte*>(memory.device_memory_ptr) + offset, out.size());
+    const std::byte* data = buffer.handle_ ? data_of(buffer.get()) : buffer.data_;
+    std::memcpy(out.data(), data + offset, out.size());
     return;
   }
   Dims minor_to_major = range(0, type.rank());
@@ -212,12 +250,13 @@ void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
 }
 
 Buffer Client::copy_here(const Buffer& buffer, const Type& type) const {
+  if (!buffer.handle_) return upload(buffer.data_, type);
   memory_.require(type.bytes());
   PJRT_Memory* target = PJRT_CALL(api_, PJRT_Device_DefaultMemory, .device = device_).memory;
   Buffer copy =
       own(PJRT_CALL(api_, PJRT_Buffer_CopyToMemory, .buffer = buffer.get(), .dst_memory = target)
               .dst_buffer);
-  count_as_used(copy, type.bytes());
+  copy.count_in(memory_, type.bytes());
   await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = copy.get()).event);
   return copy;
 }
@@ -234,6 +273,7 @@ Type Client::type_of(const Buffer& buffer) const {
 }
 
 uintptr_t Client::address(const Buffer& buffer) const {
+  if (!buffer.handle_) return reinterpret_cast<uintptr_t>(buffer.data_);
   return PJRT_CALL(api_, PJRT_Buffer_UnsafePointer, .buffer = buffer.get()).buffer_pointer;
 }
 

@@ -9,30 +9,13 @@
 #include <vector>
 
 #include "base/type.h"
+#include "pjrt/buffer.h"
 #include "pjrt/memory.h"
 #include "pjrt/plugin.h"
 
-struct PJRT_Buffer;
-struct PJRT_LoadedExecutable;
-
 namespace torch_pjrt::pjrt {
 
-struct Release {
-  const PJRT_Api* api = nullptr;
-  // Of a buffer's device.
-  Memory* memory = nullptr;
-  int64_t counted_bytes = 0;
-  void operator()(PJRT_Buffer* buffer) const noexcept;
-  void operator()(PJRT_LoadedExecutable* executable) const noexcept;
-};
-
-using Buffer = std::unique_ptr<PJRT_Buffer, Release>;
 using Executable = std::unique_ptr<PJRT_LoadedExecutable, Release>;
-
-// Freeing a buffer costs as much as recording an op, so small ones wait for a call of this.
-void free_dropped_buffers();
-// Makes the buffer count as used memory until it is freed.
-void count_as_used(Buffer& buffer, int64_t bytes);
 
 struct Description {
   std::string library_path;
@@ -60,6 +43,14 @@ class Client {
   Description describe() const;
 
   Buffer upload(const void* data, const Type& type) const;
+  // For a CPU device. It is quicker, but the first executable that is to overwrite it copies it.
+  Buffer upload_as_block(const void* data, const Type& type) const;
+  // For a CPU device: makes Buffer::data valid.
+  std::byte* map(Buffer& buffer) const;
+  // Must follow Buffer::reuse, once the new array's type is known.
+  void set_type(Buffer& buffer, const Type& type) const;
+  // What an executable is given for it.
+  PJRT_Buffer* argument_for(Buffer& buffer, const Type& type, bool is_donated) const;
   // Copies the bytes of the row-major array from `offset` on into `out`.
   void download(const Buffer& buffer, const Type& type, int64_t offset,
                 std::span<std::byte> out) const;
@@ -86,7 +77,10 @@ class Client {
                                       size_t output_count) const;
 
  private:
-  Buffer own(PJRT_Buffer* buffer) const { return {buffer, Release{api_, &memory_}}; }
+  Buffer own(PJRT_Buffer* buffer) const { return Buffer({buffer, Release{api_}}); }
+  // Unless it `copies`, the result may use `data` itself.
+  Buffer from_host(const void* data, const Type& type, bool copies) const;
+  std::byte* data_of(PJRT_Buffer* buffer) const;
   std::vector<Buffer> launch(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
                              size_t output_count, PJRT_Device* only_device) const;
 

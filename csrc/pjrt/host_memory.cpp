@@ -119,6 +119,16 @@ void pool_large_allocations(void* library) {
   }
 }
 
+void* allocate_block(int64_t bytes) {
+  constexpr size_t kCacheLine = 64;
+  void* block = nullptr;
+  const auto allocate = pool != nullptr ? pooled_memalign : posix_memalign;
+  if (allocate(&block, kCacheLine, bytes) != 0) throw std::bad_alloc();
+  return block;
+}
+
+void free_block(void* block) { pool != nullptr ? pooled_free(block) : std::free(block); }
+
 void trim_pool() {
   if (pool != nullptr) pool.load()->trim();
 }

@@ -10,6 +10,9 @@ namespace torch_pjrt::pjrt {
 
 // `library` is a handle from dlopen. One that allocates in another way is merely not helped.
 void pool_large_allocations(void* library);
+// A block from the pool if it is large and there is one, else from malloc. Throws std::bad_alloc.
+void* allocate_block(int64_t bytes);
+void free_block(void* block);
 // These give free pages back to the system: the pool's, and those that the compiler left in malloc.
 void trim_pool();
 void trim_heap();

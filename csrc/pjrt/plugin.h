@@ -3,10 +3,10 @@
 #pragma once
 
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "pjrt/error.h"
 #include "pjrt/key_value.h"
 #include "pjrt/options.h"
 
@@ -15,10 +15,6 @@ struct PJRT_Client;
 struct PJRT_Device;
 
 namespace torch_pjrt::pjrt {
-
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 class Plugin {
  public:

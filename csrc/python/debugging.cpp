@@ -6,7 +6,10 @@
 #include "base/timeline.h"
 #include "debug/graph_text.h"
 #include "debug/reporter.h"
+#include "dispatch/call_plan.h"
+#include "hlo/chlo.h"
 #include "python/bindings.h"
+#include "runtime/cost.h"
 #include "runtime/runtime.h"
 #include "tensor/guard.h"
 #include "tensor/tensor.h"
@@ -29,6 +32,16 @@ struct FindingListener {
     return all;
   }
 
+  // The nanoseconds of each phase, by line.
+  std::map<std::tuple<int, std::string, int>, int64_t> finish_costs() {
+    std::map<std::tuple<int, std::string, int>, int64_t> totals;
+    for (const auto& [phase, site, nanoseconds] : costs.finish())
+      totals[{phase, site != nullptr ? site->file : "", site != nullptr ? site->line : 0}] +=
+          nanoseconds;
+    return totals;
+  }
+
+  Listener<runtime::Cost> costs;
   std::optional<SiteTracking> tracking{std::in_place};
   Listener<debug::Finding> listener;
 };
@@ -60,7 +73,7 @@ std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
   cut.keep_only_what_outputs_need();
   compile::CompileOptions options = runtime.compile_options();
   options.target.cpu_kernels = false;
-  if (format == "stablehlo") options.target = hlo::Target::for_export();
+  if (format == "stablehlo") options.target = hlo::portable_target();
   options.source_lines = options.source_lines && source_lines;
   return debug::graph_text(format,
                            compile::ScalarPlan(cut.graph.scalars, nullptr).bind(cut.computation()),
@@ -99,7 +112,8 @@ runtime::ObserverFactory observer_factory(const py::handle& settings) {
                                .explain_prefix = text("explain_prefix"),
                                .graph_file = text("graph_file"),
                                .graph_format = text("graph_format"),
-                               .source_lines = settings.attr("source_lines").cast<bool>()};
+                               .notes_sites = settings.attr("notes_sites").cast<bool>(),
+                               .remedy = text("remedy")};
   return [common](int device) {
     debug::Settings own = common;
     if (device != 0) own.explain_prefix = str_cat("xla:", device, ": ");
@@ -112,7 +126,8 @@ void bind_debugging(py::module_& module) {
   register_with_profiler();
   py::class_<FindingListener>(module, "FindingListener")
       .def(py::init<>())
-      .def("finish", &FindingListener::finish);
+      .def("finish", &FindingListener::finish)
+      .def("finish_costs", &FindingListener::finish_costs);
   py::class_<Listener<Span>>(module, "SpanListener").def(py::init<>()).def("finish", finish_spans);
   module.def("format_finding", debug::format_finding);
   module.def("add_scope", [](const std::string& name, int64_t start) {
@@ -120,6 +135,7 @@ void bind_debugging(py::module_& module) {
   });
   module.def("pending_graph", pending_graph, py::arg("tensors"), py::arg("format"),
              py::arg("source_lines") = true, WithoutGil());
+  module.def("plant_fault", dispatch::plant_fault);
   module.def("state_of", state_of, WithoutGil());
   module.def("device_description", device_description);
 }

@@ -4,6 +4,7 @@
 
 #include "cpu/registration.h"
 #include "distributed/backend.h"
+#include "interpret/hooks.h"
 #include "python/bindings.h"
 #include "runtime/runtime.h"
 #include "tensor/guard.h"
@@ -29,6 +30,13 @@ std::optional<compile::DiskCache> disk_cache_of(const py::handle& chosen) {
                             .context = field<std::string>(chosen, "context")};
 }
 
+runtime::ExecutorChoice executor_named(const std::string& name) {
+  constexpr std::array kNames = {"auto", "compile", "interpret", "verify", "alternate"};
+  const auto* found = std::ranges::find(kNames, name);
+  TORCH_CHECK_VALUE(found != kNames.end(), "no executor is named ", name);
+  return static_cast<runtime::ExecutorChoice>(found - kNames.begin());
+}
+
 // From a torch_pjrt.plugin.Setup.
 runtime::Setup setup_of(const py::handle& chosen) {
   const py::object debugging = chosen.attr("debugging");
@@ -50,7 +58,9 @@ runtime::Setup setup_of(const py::handle& chosen) {
       .disk_cache = disk_cache_of(chosen.attr("disk_cache")),
       .donates = field<bool>(chosen, "donates"),
       .has_spare_core = field<bool>(chosen, "has_spare_core"),
-      .make_observer = observer_factory(debugging)};
+      .make_observer = observer_factory(debugging),
+      .executor = executor_named(field<std::string>(chosen, "executor")),
+      .interpreter_hooks = interpret::hooks()};
   if (const py::object store = chosen.attr("store"); !store.is_none()) {
     setup.store = distributed::key_values_at(store.cast<c10::intrusive_ptr<c10d::Store>>());
   }
@@ -75,6 +85,7 @@ void set_plugin_chooser(const py::function& choose, const py::function& expect_d
              return expect().cast<int>();
            },
        .register_kernels = cpu::register_kernels,
+       .wants_determinism = [] { return at::globalContext().deterministicAlgorithms(); },
        .check_interrupt = check_interrupt,
        .warn = warn_at_user_line,
        .roll_back =
@@ -99,6 +110,10 @@ void check_interrupt() {
 
 void bind_devices(py::module_& module) {
   module.def("set_plugin_chooser", set_plugin_chooser);
+  module.def(
+      "set_executor",
+      [](const std::string& name) { Runtime::get().set_executor(executor_named(name)); },
+      WithoutGil());
   module.def("set_disk_cache", set_disk_cache);
   module.def("device_count", Runtime::device_count, WithoutGil());
   module.def("current_device", [] { return current_device; });

@@ -45,6 +45,11 @@ std::shared_ptr<trace::DataError> ErrorLog::note_run(const trace::Recording& rec
   return data_error;
 }
 
+bool ErrorLog::has_data_error() {
+  std::scoped_lock lock(mutex_);
+  return !data_errors_.empty();
+}
+
 void ErrorLog::raise_data_error(Whose whose, const std::shared_ptr<trace::DataError>& of_value) {
   std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find_if(data_errors_, [&](const auto& data_error) {

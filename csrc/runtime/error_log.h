@@ -27,6 +27,8 @@ class ErrorLog {
   std::shared_ptr<trace::DataError> note_run(const trace::Recording& recording,
                                              const trace::Cut& part,
                                              const std::exception_ptr& bad_data);
+  // Whether one has yet to be raised.
+  bool has_data_error();
   // Throws, once, a fault of the calling thread's, or that of the value being read.
   void raise_data_error(Whose whose, const std::shared_ptr<trace::DataError>& of_value = nullptr);
 

@@ -4,6 +4,8 @@
 
 #include "base/metrics.h"
 #include "base/text.h"
+#include "base/timeline.h"
+#include "runtime/cost.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -20,16 +22,40 @@ void keep_restored_inputs(trace::Cut& cut) {
     input.donatable = input.donatable && input.value->holders == 0;
 }
 
+// `code` is null for an interpreted run.
+void count_execution(const trace::Cut& cut, const CompiledCode* code, int64_t nanoseconds) {
+  static Metric& time = metric("ExecuteTime");
+  static Metric& eager_time = metric("EagerOpExecuteTime");
+  static Metric& interpret_time = metric("InterpretTime");
+  static Metric& graph_size = metric("TensorsGraphSize");
+  static Counter& buffers = counter("CreateDataHandles");
+  static Counter& donated = counter("DonatedInputs");
+  static Counter& overwritten = counter("DonatedUnreadInputs");
+  static Counter& donated_bytes = counter("DonatedBytes");
+  (cut.cause.kind == trace::Cause::kEager ? eager_time : time).add(nanoseconds);
+  if (code == nullptr) interpret_time.add(nanoseconds);
+  graph_size.add(std::ssize(cut.graph.nodes));
+  buffers += std::ssize(cut.outputs);
+  for (size_t i = 0; i < cut.inputs.size(); ++i) {
+    const trace::Cut::Input& input = cut.inputs[i];
+    if (!input.donated_to || (code != nullptr && !code->takes(i))) continue;
+    ++(input.read ? donated : overwritten);
+    donated_bytes += input.value->type->bytes();
+  }
+}
+
 }  // namespace
 
 Executor::Executor(int device, const Started& started, const Setup& setup, ErrorLog& errors)
     : compiler_{*started.devices[device], started.compile_options, setup.disk_cache},
-      programs_(compiler_, setup.cached_programs),
+      programs_(executables_, setup.cached_programs),
+      hooks_(setup.interpreter_hooks),
       donates_(setup.donates),
       observer_(setup.make_observer(device)),
       errors_(errors) {}
 
-void Executor::run(trace::Recording recording, Launcher& launcher) {
+void Executor::run(trace::Recording recording, ExecutorChoice choice, Launcher& launcher) {
+  choice_ = choice;
   if (const std::exception_ptr error = errors_.refusal_error(*recording.thread)) {
     recording.cancel_from(0, error);
     return errors_.note_cancelled(std::move(recording), error);
@@ -70,7 +96,7 @@ void Executor::compile(trace::Cut& cut) {
   };
   if (std::ranges::any_of(cut.inputs, has_failed)) return;
   prepare(cut);
-  if (!cut.graph.nodes.empty()) program_for(cut);
+  if (!cut.graph.nodes.empty()) program_for(cut, ExecutorChoice::kCompile);
 }
 
 void Executor::prepare(trace::Cut& cut) {
@@ -79,10 +105,10 @@ void Executor::prepare(trace::Cut& cut) {
   cut.prepare();
 }
 
-Program& Executor::program_for(const trace::Cut& cut) {
+Program& Executor::program_for(const trace::Cut& cut, ExecutorChoice choice) {
   Program* program = nullptr;
   try {
-    program = &programs_.program_for(cut);
+    program = &programs_.program_for(cut, choice);
   } catch (const std::exception&) {
     observer_->on_program(cut, nullptr, compiler_);
     throw;
@@ -96,23 +122,73 @@ Program* Executor::admit(trace::Cut& cut) {
   prepare(cut);
   if (cut.graph.nodes.empty()) return nullptr;
   try {
-    Program& program = program_for(cut);
-    program.upload_scalars(compiler_.client, cut);
-    compiler_.client.memory().require(program.bytes_needed());
+    Program& program = program_for(cut, choice_);
+    CompiledCode* code = code_of(program);
+    if (code != nullptr) code->upload_parameters(program.plan().arguments(cut.graph.scalars));
+    compiler_.client.memory().require(code != nullptr ? code->bytes_needed()
+                                                      : program.bytes_to_interpret());
     return &program;
   } catch (const std::bad_alloc&) {
     throw pjrt::OutOfMemory("the host had too little to compile a program");
   }
 }
 
+CompiledCode* Executor::code_of(Program& program) const {
+  const bool may_be_whole = choice_ == ExecutorChoice::kAuto || choice_ == ExecutorChoice::kCompile;
+  return may_be_whole || !program.can_be_interpreted() ? program.code() : nullptr;
+}
+
+Interpretation Executor::plan_interpretation(Program& program, const Replication* replication) {
+  const ir::Graph& graph = program.flat().graph;
+  Interpretation how{.verifies = choice_ == ExecutorChoice::kVerify,
+                     .is_after_bad_data = errors_.has_data_error()};
+  if (choice_ == ExecutorChoice::kAuto) {
+    how.compiled = steady_stages_.note_run(graph);
+    if (replication == nullptr) return how;
+    std::vector<bool> is_compiled = replication->must_compile;
+    for (const auto& [begin, end] : how.compiled)
+      std::fill(is_compiled.begin() + begin, is_compiled.begin() + end, true);
+    how.compiled = ranges_of(is_compiled);
+  } else if (choice_ != ExecutorChoice::kInterpret) {
+    std::vector<bool> is_compiled;
+    uint64_t random = graph.nodes.back().primitive->fingerprint;
+    for (const ir::Node& node : graph.nodes) {
+      if (is_compiled.size() % 2 == 0) random = scramble(random + node.primitive->fingerprint);
+      is_compiled.push_back(!node.primitive->has_effect() && (how.verifies || random % 2 == 0));
+    }
+    how.compiled = ranges_of(is_compiled, compiler_.options.longest_stage);
+  }
+  return how;
+}
+
 void Executor::execute(const trace::Recording& recording, trace::Cut& cut, Program* program) {
   if (program == nullptr) return;
-  Program::Outcome outcome = program->run(compiler_, cut);
+  const std::string number = std::to_string(program->number());
+  const ScopedSpan span(Row::kDevice, "run program ", number);
+  const Stopwatch stopwatch;
+  std::vector<Argument> arguments;
+  arguments.reserve(cut.inputs.size());
+  for (const trace::Cut::Input& input : cut.inputs)
+    arguments.push_back({&input.value->buffer, input.donatable});
+  const Replication* replication = compiler_.client.is_cpu() ? program->replication(cut) : nullptr;
+  CompiledCode* code = code_of(*program);
+  Outcome outcome;
+  if (code != nullptr) {
+    const ScopedCost cost(Cost::kCompiled, cut.cause.site);
+    outcome = code->run(arguments);
+  } else {
+    outcome = interpret(program->flat(), arguments, program->plan().arguments(cut.graph.scalars),
+                        plan_interpretation(*program, replication), compiler_, stages_, hooks_);
+  }
+  program->count_run();
+  count_execution(cut, code, stopwatch.nanoseconds());
   const std::shared_ptr<trace::DataError> data_error =
       errors_.note_run(recording, cut, outcome.bad_data);
   for (size_t i = 0; i < cut.outputs.size(); ++i) {
-    cut.outputs[i].value->data_error = data_error;
-    cut.outputs[i].value->settle(std::move(outcome.outputs[i]));
+    trace::Value& value = *cut.outputs[i].value;
+    value.data_error = data_error;
+    value.is_replicated = replication != nullptr && replication->outputs[i];
+    value.settle(std::move(outcome.outputs[i]));
   }
 }
 

@@ -17,7 +17,7 @@ class Executor {
   Executor(int device, const Started& started, const Setup& setup, ErrorLog& errors);
 
   // Settles every output. `launcher` is told as soon as nothing more can be refused.
-  void run(trace::Recording recording, Launcher& launcher);
+  void run(trace::Recording recording, ExecutorChoice choice, Launcher& launcher);
   // Compiles the program for a preview, without running it.
   void compile(trace::Cut& cut);
 
@@ -29,16 +29,25 @@ class Executor {
 
  private:
   void prepare(trace::Cut& cut);
-  Program& program_for(const trace::Cut& cut);
+  Program& program_for(const trace::Cut& cut, ExecutorChoice choice);
   // Prepares the cut, and returns its program, or null if nothing is left to run. Throws
   // OutOfMemory if it is refused.
   Program* admit(trace::Cut& cut);
   void execute(const trace::Recording& recording, trace::Cut& cut, Program* program);
+  // Null if the program is to be interpreted.
+  CompiledCode* code_of(Program& program) const;
+  Interpretation plan_interpretation(Program& program, const Replication* replication);
   // Returns the position of the first node that was refused, or `end`.
   size_t run_in_halves(const trace::Recording& recording, size_t begin, size_t end);
 
   compile::Compiler compiler_;
+  compile::Executables executables_{compiler_};
   ProgramCache programs_;
+  StageCache stages_{executables_};
+  SteadyStages steady_stages_;
+  InterpreterHooks hooks_;
+  // For the recording that is being run.
+  ExecutorChoice choice_ = ExecutorChoice::kCompile;
   bool donates_;
   std::shared_ptr<Observer> observer_;
   ErrorLog& errors_;

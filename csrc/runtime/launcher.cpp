@@ -25,7 +25,8 @@ void spin_until(const Condition& done) {
 }  // namespace
 
 Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting)
-    : has_spare_core_(has_spare_core),
+    : device_(device),
+      has_spare_core_(has_spare_core),
       on_idle_(std::move(on_idle)),
       on_waiting_(std::move(on_waiting)) {
   std::thread([this, device] {
@@ -36,11 +37,40 @@ Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waitin
 
 uint64_t Launcher::submit(Task task) {
   std::unique_lock lock(mutex_);
-  tasks_.push_back(std::move(task));
+  tasks_.push_back({std::move(task), false});
   const uint64_t ticket = ++submitted_;
   lock.unlock();
   has_task_.notify_one();
   return ticket;
+}
+
+void Launcher::submit_small(Task task) {
+  std::scoped_lock lock(mutex_);
+  tasks_.push_back({std::move(task), true});
+  ++submitted_;
+}
+
+void Launcher::help() {
+  const DeviceScope scope(device_);
+  std::unique_lock lock(mutex_);
+  // Only so many, or other threads could keep this one at work for ever.
+  for (size_t count = tasks_.size();
+       count > 0 && !is_running_ && !tasks_.empty() && tasks_.front().is_small; --count)
+    run_next(lock);
+  if (!tasks_.empty()) has_task_.notify_one();
+}
+
+void Launcher::run_next(std::unique_lock<std::mutex>& lock) {
+  Task task = std::move(tasks_.front().task);
+  tasks_.pop_front();
+  is_running_ = true;
+  lock.unlock();
+  task();
+  task = nullptr;  // Frees the cut's buffers before anyone learns that it is complete.
+  lock.lock();
+  is_running_ = false;
+  ++completed_;
+  has_progress_.notify_all();
 }
 
 void Launcher::wait_for(uint64_t ticket) {
@@ -90,23 +120,18 @@ void Launcher::serve() {
   pthread_setname_np(pthread_self(), "xla launcher");
   while (true) {
     std::unique_lock lock(mutex_);
-    if (!has_task_.wait_for(lock, kTick, [&] { return !tasks_.empty(); })) {
+    if (!has_task_.wait_for(lock, kTick, [&] { return !is_running_ && !tasks_.empty(); })) {
       lock.unlock();
       pjrt::free_dropped_buffers();
       on_idle_();
       continue;
     }
-    Task task = std::move(tasks_.front());
-    tasks_.pop_front();
+    const bool was_small = tasks_.front().is_small;
+    run_next(lock);
     lock.unlock();
-    task();
-    task = nullptr;  // Frees the cut's buffers before anyone learns that it is complete.
-    lock.lock();
-    ++completed_;
-    lock.unlock();
-    has_progress_.notify_all();
     pjrt::free_dropped_buffers();
-    spin_until([&] { return submitted_ > completed_; });
+    // Spinning would take the next small task away from the thread that is about to run it.
+    if (!was_small) spin_until([&] { return submitted_ > completed_; });
   }
 }
 

@@ -1,4 +1,5 @@
 // The thread that runs a device's work, one task at a time, in order. It never takes the GIL.
+// Waking it takes longer than a small task does, so the thread that submits one may run it instead.
 #pragma once
 
 #include <atomic>
@@ -22,6 +23,10 @@ class Launcher {
 
   // The task must not throw. Returns a ticket for wait_for.
   uint64_t submit(Task task);
+  // Submits without waking the launcher. The caller must call help() next, outside any lock.
+  void submit_small(Task task);
+  // Runs the small tasks that are next, if no other task is running.
+  void help();
   void wait_for(uint64_t ticket);
   // Waits until all but `count` of the tasks submitted so far are complete.
   void wait_for_all_but(uint64_t count);
@@ -34,19 +39,28 @@ class Launcher {
   bool finishes_abandoned_tasks(std::chrono::milliseconds patience);
   void abandon_tasks() { abandoned_ = submitted(); }
   uint64_t submitted() const { return submitted_; }
-  // On the launcher, the ticket of the task in hand.
+  // Inside a task, its own ticket.
   uint64_t current_ticket() const { return completed_ + 1; }
 
  private:
-  [[noreturn]] void serve();
+  struct Queued {
+    Task task;
+    bool is_small;
+  };
 
+  [[noreturn]] void serve();
+  // Unlocks while the task runs.
+  void run_next(std::unique_lock<std::mutex>& lock);
+
+  int device_;
   bool has_spare_core_;
   Task on_idle_;
   Task on_waiting_;
   std::mutex mutex_;
   std::condition_variable has_task_;
   std::condition_variable has_progress_;
-  std::deque<Task> tasks_;
+  std::deque<Queued> tasks_;
+  bool is_running_ = false;
   std::atomic<uint64_t> submitted_ = 0;
   std::atomic<uint64_t> completed_ = 0;
   std::atomic<uint64_t> admitted_ = 0;

@@ -1,58 +1,55 @@
 #pragma once
 
-#include "compile/executables.h"
 #include "compile/scalar_plan.h"
-#include "compile/stages.h"
+#include "runtime/compiled_code.h"
+#include "runtime/replication.h"
+#include "runtime/tiering.h"
 #include "trace/cut.h"
 
 namespace torch_pjrt::runtime {
 
-// What a cut is compiled to. However many stages it has, it counts as one execution. Only the
-// launcher uses it.
+// What is known of the cuts that have one key and fit one plan: their computation, how often it has
+// run, and its code once it has been compiled. Only the launcher uses it.
 class Program {
  public:
-  Program(compile::Executables& executables, const trace::Cut& cut, compile::ScalarPlan plan,
-          int64_t number);
+  // `runs` are those of the program that this one replaces, whose plan no longer fits.
+  Program(const trace::Cut& cut, compile::ScalarPlan plan, int64_t number, int64_t runs);
 
   // Programs count from one, in the order they were made.
   int64_t number() const { return number_; }
-  double seconds_to_make() const { return seconds_to_make_; }
-  bool is_from_disk() const { return is_from_disk_; }
   const compile::ScalarPlan& plan() const { return plan_; }
   const std::shared_ptr<const ir::Computation>& computation() const { return computation_; }
-  // The memory that a run takes beside that of its inputs.
-  int64_t bytes_needed() const { return bytes_needed_; }
+  int64_t runs() const { return runs_; }
+  void count_run() { ++runs_; }
 
-  struct Outcome {
-    std::vector<pjrt::Buffer> outputs;
-    // The first check that the data failed, if any; the outputs are there all the same.
-    std::exception_ptr bad_data;
-  };
-  // Comes before each run.
-  void upload_scalars(const pjrt::Client& client, const trace::Cut& cut);
-  Outcome run(const compile::Compiler& compiler, const trace::Cut& cut);
+  void compile(compile::Executables& executables);
+  // Null until it is compiled.
+  CompiledCode* code() const { return code_.get(); }
+  // Whether it has not run since it was compiled.
+  bool is_freshly_compiled() const { return code_ && runs_when_compiled_ == runs_; }
+
+  // The computation without calls, as the interpreter takes it.
+  const ir::Computation& flat();
+  bool can_be_interpreted();
+  int64_t bytes_to_interpret();
+  bool is_hot();
+  // Null if nothing in the cut is replicated.
+  const Replication* replication(const trace::Cut& cut);
 
  private:
-  struct ScalarInput {
-    int64_t bits = 0;
-    pjrt::Buffer buffer;  // Kept while the value stays the same.
-  };
-
-  void measure_memory(const pjrt::Client& client);
-  pjrt::Buffer run_standalone(const compile::Compiler& compiler, const compile::Stage& stage,
-                              const pjrt::Buffer* operand) const;
-
   int64_t number_;
-  double seconds_to_make_ = 0;
-  bool is_from_disk_ = false;
   compile::ScalarPlan plan_;
   std::shared_ptr<const ir::Computation> computation_;
-  std::vector<ScalarInput> scalar_inputs_;
-  compile::Stages stages_;
-  // Once they are compiled, all but the StableHLO itself.
-  std::vector<compile::ProgramText> texts_;
-  std::vector<compile::Executables::Shared> executables_;
-  int64_t bytes_needed_ = 0;
+  bool has_effect_;
+  int64_t runs_;
+  int64_t runs_when_compiled_ = 0;
+  std::unique_ptr<CompiledCode> code_;
+
+  // These are worked out when they are first wanted.
+  std::shared_ptr<const ir::Computation> flat_;
+  std::optional<int64_t> bytes_to_interpret_;
+  std::optional<Estimate> estimate_;
+  std::optional<Replication> replication_;
 };
 
 }  // namespace torch_pjrt::runtime

@@ -9,11 +9,12 @@ namespace torch_pjrt::runtime {
 
 class ProgramCache {
  public:
-  ProgramCache(const compile::Compiler& compiler, size_t capacity)
-      : executables_(compiler), capacity_(capacity) {}
+  ProgramCache(compile::Executables& executables, size_t capacity)
+      : executables_(executables), capacity_(capacity) {}
 
-  // Compiles on a miss. The reference lasts until the next call.
-  Program& program_for(const trace::Cut& cut);
+  // Makes the program on a miss, and compiles it if `choice` has it so. The reference lasts until
+  // the next call.
+  Program& program_for(const trace::Cut& cut, ExecutorChoice choice);
   size_t size() const { return entries_.size(); }
 
  private:
@@ -22,14 +23,18 @@ class ProgramCache {
     uint64_t last_use;
   };
 
+  void compile_if_due(Program& program, const trace::Cut& cut, ExecutorChoice choice);
   void evict_oldest();
+  void make_room_for_program(const trace::Cut& cut);
   void make_room_for_code(const trace::Cut& cut);
 
-  compile::Executables executables_;
+  compile::Executables& executables_;
   size_t capacity_;
   // A low estimate, since counting them is slow.
   int64_t spare_mappings_ = 0;
   std::unordered_map<CacheKey, Entry, CacheKeyHash> entries_;
+  // The nodes of the programs that have been made since the uncompiled ones were last thinned out.
+  size_t new_nodes_ = 0;
   uint64_t uses_ = 0;
   int64_t made_ = 0;
 };

@@ -28,12 +28,29 @@ constexpr std::chrono::seconds kEffectPatience(1);
 // host's memory is also the user's, while an accelerator's is there to be used.
 constexpr int64_t kDeadBytesOnHost = int64_t{16} << 20;
 constexpr int64_t kDeadShareOfLimit = 16;
+// For a larger upload, the time that the plugin takes to make a buffer does not matter.
+constexpr int64_t kLargestUploadedBlock = 32 << 10;
 // About five seconds without a program.
 constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 const NoDestructor<Callbacks> kCallbacks;
 std::atomic<const std::vector<Runtime*>*> running = nullptr;
 thread_local const std::string* falling_back = nullptr;
+
+// Set while this thread cuts, and will then call Launcher::help.
+thread_local bool will_help = false;
+
+// Whether it takes less time than a person notices, and waits for no other rank.
+bool is_small(const ir::Graph& graph) {
+  static const int64_t kMostBytes = getenv("SMALL") ? atol(getenv("SMALL")) : int64_t{4} << 20;
+  constexpr int64_t kBytesPerOp = 8 << 10;
+  int64_t bytes = 0;
+  for (const ir::Node& node : graph.nodes) {
+    if (node.primitive->has_effect()) return false;
+    bytes += node.primitive->traffic + kBytesPerOp * node.primitive->length;
+  }
+  return bytes <= kMostBytes;
+}
 
 void do_nothing(const pjrt::FfiCall& /*call*/) {}
 
@@ -124,6 +141,7 @@ Runtime::Runtime(int device, const Started& started, const Setup& setup)
       missing_dtypes_(setup.missing_dtypes),
       tape_([this](trace::Recording recording) { submit(std::move(recording)); }),
       executor_(device, started, setup, errors_) {
+  set_executor(setup.executor);
   const auto on_idle = [this] {
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
@@ -132,6 +150,23 @@ Runtime::Runtime(int device, const Started& started, const Setup& setup)
 }
 
 bool Runtime::lacks(DType dtype) const { return std::ranges::count(missing_dtypes_, dtype) != 0; }
+
+void Runtime::set_executor(ExecutorChoice choice) {
+  if (client_.is_cpu()) choice_ = choice;
+}
+
+template <typename Cut>
+void Runtime::cut_and_help(const Cut& cut) {
+  struct Helping {
+    ~Helping() { will_help = false; }
+  };
+  {
+    const Helping helping;
+    will_help = true;
+    cut();
+  }
+  launcher_->help();
+}
 
 trace::Tape& Runtime::tape() {
   trace::Capture* capture = trace::Capture::current();
@@ -147,7 +182,11 @@ void Runtime::upload(const trace::Place& place, const ir::Geometry& view, const 
   const ScopedSpan span(Row::kThisThread, "upload");
   const Stopwatch stopwatch;
   const auto value = std::make_shared<trace::Value>(std::make_shared<const Type>(view.stored));
-  value->settle(allocate(view.stored.bytes(), [&] { return client_.upload(data, view.stored); }));
+  value->settle(allocate(view.stored.bytes(), [&] {
+    const bool is_block = interprets() && view.stored.bytes() <= kLargestUploadedBlock;
+    return is_block ? client_.upload_as_block(data, view.stored)
+                    : client_.upload(data, view.stored);
+  }));
   tape().write(place, view, value);
   time.add(stopwatch.nanoseconds());
   bytes.add(view.stored.bytes());
@@ -193,7 +232,7 @@ trace::Held Runtime::computed(trace::Storage& storage) {
   if (contents.pending) {
     const trace::Cause cause = cause_of_reading(*contents.type);
     check_may_cut(cause);
-    tape_.cut_recording_of(*value.get(), cause);
+    cut_and_help([&] { tape_.cut_recording_of(*value.get(), cause); });
     launcher_->wait_for_admission();
   }
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
@@ -221,7 +260,9 @@ void Runtime::cut() {
 void Runtime::cut(trace::Tape::Scope scope, const trace::Cause& cause) {
   trace::Capture::refuse("sync");
   check_may_cut(cause);
-  if (client_.memory().may_refuse(tape_.cut(scope, cause))) launcher_->wait_for_admission();
+  int64_t bytes = 0;
+  cut_and_help([&] { bytes = tape_.cut(scope, cause); });
+  if (client_.memory().may_refuse(bytes)) launcher_->wait_for_admission();
   launcher_->wait_for_all_but(kCutsInFlight);
   raise_refusal();
 }
@@ -357,10 +398,23 @@ void Runtime::check_may_cut(const trace::Cause& cause) {
 
 void Runtime::submit(trace::Recording recording) {
   trace::add_to_regions(*recording.thread, recording.whole.graph);
-  launcher_->submit([this, taken = std::make_shared<trace::Recording>(std::move(recording))] {
+  ExecutorChoice choice = choice_;
+  // A run that resumes from a checkpoint cannot know what the first had come to compile.
+  if (choice == ExecutorChoice::kAuto && kCallbacks->wants_determinism())
+    choice = ExecutorChoice::kInterpret;
+  const bool runs_here =
+      will_help && (choice == ExecutorChoice::kAuto || choice == ExecutorChoice::kInterpret) &&
+      is_small(recording.whole.graph);
+  Launcher::Task task = [this, choice,
+                         taken = std::make_shared<trace::Recording>(std::move(recording))] {
     idle_ticks_ = 0;
-    executor_.run(std::move(*taken), *launcher_);
-  });
+    executor_.run(std::move(*taken), choice, *launcher_);
+  };
+  if (runs_here) {
+    launcher_->submit_small(std::move(task));
+  } else {
+    launcher_->submit(std::move(task));
+  }
 }
 
 void Runtime::watch_effects() {

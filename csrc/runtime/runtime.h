@@ -12,12 +12,14 @@
 
 namespace torch_pjrt::runtime {
 
-// What the runtime asks of the program that embeds it. None is called under the tape's lock.
+// What the runtime asks of the program that embeds it. But for one, none is called under a lock.
 struct Callbacks {
   std::function<Setup()> choose_setup;
   // How many devices there will be, as far as that is known without loading the plugin.
   std::function<int()> expect_devices;
   std::function<void(const pjrt::Client&)> register_kernels;
+  // Whether the user has asked for deterministic algorithms. It may be called under any lock.
+  std::function<bool()> wants_determinism;
   // Throws if the user has interrupted the program.
   std::function<void()> check_interrupt;
   // Throws if the user has made warnings errors.
@@ -58,6 +60,10 @@ class Runtime {
   const pjrt::Client& client() const { return client_; }
   const compile::CompileOptions& compile_options() const { return compile_options_; }
   bool lacks(DType dtype) const;
+  // Whether new programs run without being compiled.
+  bool interprets() const { return choice_ != ExecutorChoice::kCompile; }
+  // For the cuts made from now on. A device that is not a CPU compiles them all the same.
+  void set_executor(ExecutorChoice choice);
   // The tape of this thread's capture, if it has one.
   trace::Tape& tape();
 
@@ -109,6 +115,9 @@ class Runtime {
   static const std::vector<Runtime*>& all();
   void run_on_launcher(std::function<void()> task);
   void submit(trace::Recording recording);
+  // Calls `cut`, which cuts the tape, and then runs what it has submitted if that is small.
+  template <typename Cut>
+  void cut_and_help(const Cut& cut);
   // Throws if the user has forbidden this thread's program to end.
   void check_may_cut(const trace::Cause& cause);
   void cut(trace::Tape::Scope scope, const trace::Cause& cause);
@@ -123,12 +132,13 @@ class Runtime {
   const pjrt::Client& client_;
   compile::CompileOptions compile_options_;
   std::vector<DType> missing_dtypes_;
+  std::atomic<ExecutorChoice> choice_ = ExecutorChoice::kCompile;
   trace::Tape tape_;
   ErrorLog errors_;
 
   // Only the launcher uses these.
   Executor executor_;
-  int64_t idle_ticks_ = 0;
+  std::atomic<int64_t> idle_ticks_ = 0;
   uint64_t watched_progress_ = 0;
   std::chrono::steady_clock::time_point watched_since_;
   Launcher* launcher_;

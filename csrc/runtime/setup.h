@@ -35,6 +35,8 @@ struct Setup {
   // Whether this process has more than one core to itself.
   bool has_spare_core = true;
   ObserverFactory make_observer;
+  ExecutorChoice executor = ExecutorChoice::kAuto;
+  InterpreterHooks interpreter_hooks;
 };
 
 struct Started {

@@ -30,7 +30,7 @@ std::vector<bool> spread_failures(Cut& cut) {
   }
   std::erase_if(cut.outputs, [&](const Cut::Output& output) {
     if (!errors[output.ref]) return false;
-    if (!output.value->settled) output.value->settle(nullptr, errors[output.ref]);
+    if (!output.value->settled) output.value->settle({}, errors[output.ref]);
     return true;
   });
   return effects;
@@ -169,7 +169,7 @@ CacheKey Cut::key() const {
 void Cut::fail(const std::exception_ptr& error) {
   for (const ir::Node& node : graph.nodes) abandon(node, error);
   for (const Output& output : outputs) {
-    if (!output.value->settled) output.value->settle(nullptr, error);
+    if (!output.value->settled) output.value->settle({}, error);
   }
 }
 

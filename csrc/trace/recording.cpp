@@ -88,7 +88,7 @@ void Recording::cancel_from(size_t position, const std::exception_ptr& error) {
   for (const ValuePtr& value : std::span(results).subspan(first_result_at(whole.graph, position))) {
     if (value->settled) continue;
     value->is_lost = true;
-    value->settle(nullptr, error);
+    value->settle({}, error);
   }
   whole = {};
   results.clear();

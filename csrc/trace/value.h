@@ -64,6 +64,8 @@ struct Value {
   std::exception_ptr error;
   // Whether the error says that its op was cancelled for want of memory.
   bool is_lost = false;
+  // Whether other ranks must have the same bits. See runtime/replication.h.
+  bool is_replicated = false;
   // Set if it may have been computed from bad data.
   std::shared_ptr<DataError> data_error;
 };

@@ -22,24 +22,34 @@ class Debugging(NamedTuple):
     graph_file: str
     graph_format: str
     source_lines: bool
+    #: Whether each op's line is noted, even while nothing is being explained.
+    notes_sites: bool
+    #: What helps a loop that keeps compiling.
+    remedy: str
     #: Code whose file name starts with one of these is not the user's.
     library_prefixes: list[str]
 
 
-def choose() -> Debugging:
+def choose(is_cpu: bool) -> Debugging:
     level = settings.explain_level()
     if level is None:
         level = _EVERY_CUT if settings.explain() else 0
     packages = Path(__file__).parents[1]
     folders = [Path(torch.__file__).parent, packages / "torch_pjrt", packages / "torch_xla"]
     folders.append(Path(sysconfig.get_path("stdlib")))
+    source_lines = settings.ir_source_lines() or settings.hlo_source_lines()
+    remedy = "Keep shapes fixed, by padding for example"
+    if is_cpu and settings.executor() == "compile":
+        remedy += ", or leave TORCH_PJRT_EXECUTOR unset so that new shapes are interpreted"
     return Debugging(
         min(level, _EVERY_CUT),
         writable_file("PT_XLA_DEBUG_FILE", settings.explain_file() if level else None),
         f"xla rank {ranks.rank()}: " if ranks.world_size() > 1 else "xla: ",
         writable_file("XLA_SAVE_TENSORS_FILE", settings.graph_file()),
         settings.graph_format() or "text",
-        settings.ir_source_lines() or settings.hlo_source_lines(),
+        source_lines,
+        source_lines or settings.executor() == "verify",
+        remedy,
         ["<frozen ", "<eval_with_key>", *(f"{folder}{os.sep}" for folder in folders)],
     )
 

@@ -45,6 +45,7 @@ class Setup(NamedTuple):
     donates: bool
     has_spare_core: bool
     debugging: debugging.Debugging
+    executor: str
 
 
 def register(name: str, description: Description) -> None:
@@ -126,7 +127,8 @@ def choose() -> Setup:
         disk_cache=disk_cache.choose(path),
         donates=settings.donation(),
         has_spare_core=ranks.cores_per_process() > 1,
-        debugging=debugging.choose(),
+        debugging=debugging.choose(is_cpu=device_type() == "CPU"),
+        executor=settings.executor() or "auto",
     )
 
 

@@ -106,6 +106,9 @@ def local_rank() -> int | None:
 READERS["LOCAL_RANK"] = local_rank
 
 # Programs.
+executor = _variable(
+    "TORCH_PJRT_EXECUTOR", choice, accepted=("auto", "compile", "interpret", "verify")
+)
 sync_waits = _variable("XLA_SYNC_WAIT", flag)
 start_eager = _variable("XLA_USE_EAGER_DEBUG_MODE", flag)
 donation = _variable("XLA_ENABLE_PARAM_ALIASING", flag, default=True)

@@ -27,7 +27,7 @@ void settle_outputs(const trace::Recording& recording) {
     expect(!input.donated_to || input.value->holders == 0);
   }
   expect(cut.computation().outputs.size() == cut.outputs.size());
-  for (const trace::Cut::Output& output : cut.outputs) output.value->settle(nullptr);
+  for (const trace::Cut::Output& output : cut.outputs) output.value->settle({});
 }
 
 void use_tape(trace::Tape& tape, runtime::Launcher& launcher, std::deque<trace::Storage>& shared,

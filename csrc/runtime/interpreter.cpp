@@ -1,0 +1,346 @@
+#include "runtime/interpreter.h"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "runtime/cost.h"
+
+namespace torch_pjrt::runtime {
+namespace {
+
+using ir::Node;
+using ir::Ref;
+
+// The values of a computation in one list: its inputs, then its results.
+class Lifetimes {
+ public:
+  static constexpr size_t kForEver = std::numeric_limits<size_t>::max();
+
+  explicit Lifetimes(const ir::Computation& computation)
+      : inputs_(computation.inputs.size()), ends_(inputs_ + computation.graph.result_count) {
+    const ir::Graph& graph = computation.graph;
+    for (size_t i = 0; i < graph.nodes.size(); ++i) {
+      for (Ref ref : graph.operands_of(graph.nodes[i])) ends_[index_of(ref)] = i + 1;
+    }
+    for (const ir::Computation::Output& output : computation.outputs)
+      ends_[index_of(output.ref)] = kForEver;
+  }
+
+  size_t size() const { return ends_.size(); }
+  size_t index_of(Ref ref) const { return ir::is_input(ref) ? ~ref : inputs_ + ref; }
+  // Whether no node from `position` on needs the value.
+  bool is_dead_at(Ref ref, size_t position) const { return ends_[index_of(ref)] <= position; }
+
+ private:
+  size_t inputs_;
+  std::vector<size_t> ends_;
+};
+
+class Interpreter {
+ public:
+  Interpreter(const ir::Computation& computation, std::span<const Argument> arguments,
+              std::span<const ir::Scalar> parameters, const compile::Compiler& compiler,
+              StageCache& stages)
+      : computation_(computation),
+        graph_(computation.graph),
+        parameters_(parameters),
+        compiler_(compiler),
+        client_(compiler.client),
+        stages_(stages),
+        lifetimes_(computation),
+        results_(graph_.result_count) {
+    slots_.reserve(lifetimes_.size());
+    for (size_t i = 0; i < arguments.size(); ++i)
+      slots_.push_back({arguments[i].buffer, &computation.inputs[i].type, arguments[i].is_owned});
+    for (const Node& node : graph_.nodes) {
+      for (const ir::Geometry& result : node.primitive->results)
+        slots_.push_back({&results_[slots_.size() - arguments.size()], &result.stored, true});
+    }
+    for (const auto& [ref, type] : computation.outputs) slot(ref).type = &type;
+    for (Ref i = 0; i < std::ssize(arguments); ++i) {
+      if (const std::optional<size_t> output = computation.inputs[i].donated_to) {
+        slot(computation.outputs[*output].ref).donor = ~i;
+        slot(~i).is_promised = true;
+      }
+    }
+  }
+
+  Outcome run(const Interpretation& how, const InterpreterHooks& hooks) {
+    static Counter& interpreted = counter("InterpretedOps");
+    is_after_bad_data_ = how.is_after_bad_data;
+    auto compiled = how.compiled.begin();
+    for (size_t position = 0; position < graph_.nodes.size();) {
+      NodeRange range{position, position + 1};
+      if (compiled != how.compiled.end() && compiled->begin == position) {
+        range = *compiled++;
+        run_compiled(range, how.verifies);
+        if (how.verifies) verify(range, hooks);
+      } else if (evaluate(position)) {
+        interpreted.fetch_add(1, std::memory_order_relaxed);
+      } else {
+        run_compiled(range, false);
+      }
+      free_dead_values(range);
+      position = range.end;
+    }
+    while (!unfinished_.empty()) finish(unfinished_.begin());
+    return {take_outputs(), bad_data_};
+  }
+
+ private:
+  struct Slot {
+    pjrt::Buffer* buffer;
+    const Type* type;
+    bool is_owned;
+    // Whether an async node is still to fill it.
+    bool is_unfinished = false;
+    // Whether its buffer is kept for an output, unless a node overwrites it first.
+    bool is_promised = false;
+    // The input whose buffer it is meant to get.
+    Ref donor = ir::kNoRef;
+  };
+  struct Unfinished {
+    const Node* node;
+    std::function<void()> finish;
+  };
+
+  Slot& slot(Ref ref) { return slots_[lifetimes_.index_of(ref)]; }
+
+  Slot& finished(Ref ref) {
+    if (slot(ref).is_unfinished) {
+      finish(std::ranges::find_if(unfinished_,
+                                  [&](const auto& each) { return ref < each.node->end_result(); }));
+    }
+    return slot(ref);
+  }
+
+  void finish(const std::deque<Unfinished>::iterator& started) {
+    started->finish();
+    for (Ref ref = started->node->first_result; ref < started->node->end_result(); ++ref)
+      slot(ref).is_unfinished = false;
+    unfinished_.erase(started);
+  }
+
+  ir::Scalar value_of(const ir::Scalar& scalar) const {
+    if (!scalar.parameter) return {scalar.bits, scalar.dtype};
+    return {parameters_[*scalar.parameter].bits, scalar.dtype, true, *scalar.parameter + 1};
+  }
+
+  // Its lists last until the next call.
+  ir::Evaluation prepare(size_t position, std::span<pjrt::Buffer> results, bool may_overwrite) {
+    const Node& node = graph_.nodes[position];
+    const std::span<const Ref> refs = graph_.operands_of(node);
+    const std::span<const ir::Scalar> scalars = graph_.scalars_of(node);
+    operands_.clear();
+    for (size_t i = 0; i < refs.size(); ++i) {
+      const Slot& source = finished(refs[i]);
+      const ir::Geometry& view = node.primitive->operands[i];
+      // Looking for a second use among many operands would take quadratic time.
+      const bool is_spare = may_overwrite && source.is_owned && refs.size() <= 16 &&
+                            lifetimes_.is_dead_at(refs[i], position + 1) &&
+                            view.extent == source.type->bytes() &&
+                            std::ranges::count(refs, refs[i]) == 1;
+      operands_.push_back(
+          {client_.map(*source.buffer) + value_of(scalars[i]).bits * size_of(view.dtype),
+           is_spare ? source.buffer : nullptr});
+    }
+    scalars_.clear();
+    for (const ir::Scalar& scalar : scalars.subspan(refs.size()))
+      scalars_.push_back(value_of(scalar));
+    return {node.primitive->operands,
+            node.primitive->results,
+            operands_,
+            scalars_,
+            results,
+            compiler_.options.target.cpu_kernels,
+            is_after_bad_data_};
+  }
+
+  // The buffer that is meant for a result, if it is still there and free from `position` on.
+  pjrt::Buffer take_donation(Ref result, size_t position) {
+    const Ref donor = slot(result).donor;
+    if (donor == ir::kNoRef || !lifetimes_.is_dead_at(donor, position) || !*slot(donor).buffer)
+      return {};
+    client_.map(*slot(donor).buffer);
+    return slot(donor).buffer->reuse();
+  }
+
+  bool evaluate(size_t position) {
+    const Node& node = graph_.nodes[position];
+    if (!node.primitive->evaluate) return false;
+    const ScopedCost cost(Cost::kInterpreted, node.site);
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
+      results_[ref] = take_donation(ref, position);
+    ir::Evaluation call = prepare(
+        position, std::span(results_).subspan(node.first_result, node.primitive->results.size()),
+        true);
+    if (!node.primitive->evaluate(call)) return false;
+    if (!call.finish) {
+      for (Ref ref = node.first_result; ref < node.end_result(); ++ref) {
+        // The node has read the donated buffer, and could not write into it at the same time.
+        if (pjrt::Buffer donated = take_donation(ref, position + 1)) {
+          std::memcpy(donated.data(), results_[ref].data(), slot(ref).type->bytes());
+          results_[ref] = std::move(donated);
+        }
+      }
+      return true;
+    }
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
+      slot(ref).is_unfinished = true;
+    unfinished_.push_back({&node, std::move(call.finish)});
+    return true;
+  }
+
+  // With `keeps_all`, every result is an output of the stage, and no input is given up.
+  void run_compiled(NodeRange range, bool keeps_all) {
+    const Ref first = graph_.nodes[range.begin].first_result;
+    ir::Computation stage;
+    std::vector<Argument> arguments;
+    std::unordered_map<Ref, Ref> inputs;
+    std::vector<Ref> operands;
+    for (const Node& node : std::span(graph_.nodes).subspan(range.begin, range.end - range.begin)) {
+      operands.clear();
+      for (Ref ref : graph_.operands_of(node)) {
+        if (ref >= first) {
+          operands.push_back(ref - first);
+          continue;
+        }
+        const auto [input, is_new] = inputs.try_emplace(ref, ~static_cast<Ref>(inputs.size()));
+        operands.push_back(input->second);
+        if (!is_new) continue;
+        const Slot& source = finished(ref);
+        stage.inputs.push_back({*source.type});
+        arguments.push_back({source.buffer, !keeps_all && source.is_owned &&
+                                                lifetimes_.is_dead_at(ref, range.end)});
+      }
+      scalars_.clear();
+      for (const ir::Scalar& scalar : graph_.scalars_of(node)) scalars_.push_back(value_of(scalar));
+      stage.graph.append(node.primitive, operands, scalars_, node.site);
+    }
+    for (Ref ref = 0; ref < stage.graph.result_count; ++ref) {
+      if (!keeps_all && lifetimes_.is_dead_at(first + ref, range.end)) continue;
+      const Slot& made = slot(first + ref);
+      const auto donor = inputs.find(made.donor);
+      if (donor != inputs.end() && arguments[~donor->second].is_owned)
+        stage.inputs[~donor->second].donated_to = stage.outputs.size();
+      stage.outputs.push_back({ref, *made.type});
+    }
+    if (stage.outputs.empty()) return;
+    const std::vector<Ref> made = stage.output_refs();
+    Outcome outcome = stages_.run(std::move(stage), arguments);
+    for (size_t i = 0; i < made.size(); ++i)
+      results_[first + made[i]] = std::move(outcome.outputs[i]);
+    note_bad_data(outcome.bad_data);
+  }
+
+  // Each node is evaluated on XLA's operands, so that rounding does not build up.
+  void verify(NodeRange range, const InterpreterHooks& hooks) {
+    for (size_t position = range.begin; position < range.end && !is_after_bad_data_; ++position) {
+      const Node& node = graph_.nodes[position];
+      std::vector<pjrt::Buffer> second_opinion(node.primitive->results.size());
+      ir::Evaluation call = prepare(position, second_opinion, false);
+      if (!node.primitive->evaluate || !node.primitive->evaluate(call)) continue;
+      ++counter("VerifiedOps");
+      std::vector<std::byte*> compiled;
+      for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
+        compiled.push_back(client_.map(results_[ref]));
+      if (const std::optional<std::string> difference = hooks.compare(call, compiled)) {
+        note_bad_data(std::make_exception_ptr(
+            std::runtime_error(str_cat("the executors disagree on ", node.primitive->name,
+                                       at_site(node.site), ": ", *difference))));
+      }
+    }
+  }
+
+  void note_bad_data(const std::exception_ptr& error) {
+    if (!bad_data_) bad_data_ = error;
+    is_after_bad_data_ = is_after_bad_data_ || error;
+  }
+
+  void free_dead_values(NodeRange range) {
+    const auto free_if_dead = [&](Ref ref) {
+      const Slot& each = slot(ref);
+      if (each.is_owned && !each.is_unfinished && !each.is_promised &&
+          lifetimes_.is_dead_at(ref, range.end))
+        each.buffer->reset();
+    };
+    for (const Node& node : std::span(graph_.nodes).subspan(range.begin, range.end - range.begin)) {
+      std::ranges::for_each(graph_.operands_of(node), free_if_dead);
+      for (Ref ref = node.first_result; ref < node.end_result(); ++ref) free_if_dead(ref);
+    }
+  }
+
+  std::vector<pjrt::Buffer> take_outputs() {
+    std::vector<pjrt::Buffer> outputs;
+    outputs.reserve(computation_.outputs.size());
+    for (const auto& [ref, type] : computation_.outputs) {
+      outputs.push_back(std::move(results_[ref]));
+      client_.set_type(outputs.back(), type);
+      outputs.back().count_in(client_.memory(), type.bytes());
+    }
+    return outputs;
+  }
+
+  const ir::Computation& computation_;
+  const ir::Graph& graph_;
+  std::span<const ir::Scalar> parameters_;
+  const compile::Compiler& compiler_;
+  const pjrt::Client& client_;
+  StageCache& stages_;
+  Lifetimes lifetimes_;
+  std::vector<pjrt::Buffer> results_;
+  std::vector<Slot> slots_;
+  std::deque<Unfinished> unfinished_;
+  std::exception_ptr bad_data_;
+  bool is_after_bad_data_ = false;
+  // Kept between nodes to spare the allocations.
+  std::vector<ir::Evaluation::Operand> operands_;
+  std::vector<ir::Scalar> scalars_;
+};
+
+}  // namespace
+
+Outcome interpret(const ir::Computation& computation, std::span<const Argument> arguments,
+                  std::span<const ir::Scalar> parameters, const Interpretation& how,
+                  const compile::Compiler& compiler, StageCache& stages,
+                  const InterpreterHooks& hooks) {
+  const std::shared_ptr<void> entered = hooks.enter();
+  return Interpreter(computation, arguments, parameters, compiler, stages).run(how, hooks);
+}
+
+int64_t bytes_to_interpret(const ir::Computation& computation) {
+  const ir::Graph& graph = computation.graph;
+  const Lifetimes lifetimes(computation);
+  // Those of the values that the run may still free.
+  std::vector<int64_t> bytes;
+  bytes.reserve(lifetimes.size());
+  int64_t growth = 0;
+  for (Ref i = 0; i < std::ssize(computation.inputs); ++i) {
+    const auto& [type, donated_to] = computation.inputs[i];
+    bytes.push_back(donated_to ? type.bytes() : 0);
+    if (lifetimes.is_dead_at(~i, 0)) growth -= std::exchange(bytes.back(), 0);
+  }
+  int64_t peak = 0;
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
+    const auto freed = [&](Ref ref) {
+      return lifetimes.is_dead_at(ref, i + 1) ? std::exchange(bytes[lifetimes.index_of(ref)], 0)
+                                              : 0;
+    };
+    int64_t made = 0;
+    for (const ir::Geometry& result : node.primitive->results)
+      made += bytes.emplace_back(result.stored.bytes());
+    int64_t spare = 0;
+    for (Ref ref : graph.operands_of(node)) spare += freed(ref);
+    peak = std::max(peak,
+                    growth + made - (node.primitive->works_in_place ? std::min(spare, made) : 0));
+    growth += made - spare;
+    for (Ref ref = node.first_result; ref < node.end_result(); ++ref) growth -= freed(ref);
+  }
+  return peak;
+}
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,42 @@
+// The interpreter runs a computation node by node, by each primitive's evaluation, on the device's
+// own buffers. It frees a value after its last reader, which may overwrite it instead. Stretches
+// that are hot, and nodes that decline, it hands to XLA.
+#pragma once
+
+#include "runtime/stage_cache.h"
+
+namespace torch_pjrt::runtime {
+
+// The nodes from `begin` up to `end`.
+struct NodeRange {
+  size_t begin;
+  size_t end;
+};
+
+// What the interpreter needs from the library that evaluates ops.
+struct InterpreterHooks {
+  // Prepares the calling thread for evaluations, for as long as the result lives.
+  std::function<std::shared_ptr<void>()> enter;
+  // Says how XLA's results differ from those of an evaluation, unless only by rounding.
+  std::function<std::optional<std::string>(const ir::Evaluation&, std::span<std::byte* const>)>
+      compare;
+};
+
+struct Interpretation {
+  // In order, and without effects.
+  std::vector<NodeRange> compiled;
+  // Whether the compiled nodes are evaluated too. The first that differs is reported as bad data.
+  bool verifies = false;
+  bool is_after_bad_data = false;
+};
+
+// `computation` has no calls, and no standalone nodes.
+Outcome interpret(const ir::Computation& computation, std::span<const Argument> arguments,
+                  std::span<const ir::Scalar> parameters, const Interpretation& how,
+                  const compile::Compiler& compiler, StageCache& stages,
+                  const InterpreterHooks& hooks);
+
+// The memory that a run takes beside that of its inputs, without what kernels take for themselves.
+int64_t bytes_to_interpret(const ir::Computation& computation);
+
+}  // namespace torch_pjrt::runtime
