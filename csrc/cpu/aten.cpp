@@ -12,26 +12,24 @@ const auto kSetOpenMp = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp
 const auto kSetMkl =
     reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
 
-// While it lives, ATen uses no thread but this one, which may be the user's or the interpreter's.
-class OneThread {
- public:
-  OneThread() : openmp_(at::get_num_threads()) {
-    if (kSetOpenMp != nullptr) kSetOpenMp(1);
-    if (kSetMkl != nullptr) mkl_ = kSetMkl(1);
-  }
-  OneThread(const OneThread&) = delete;
-  OneThread& operator=(const OneThread&) = delete;
-  ~OneThread() {
-    if (kSetOpenMp != nullptr) kSetOpenMp(openmp_);
-    if (kSetMkl != nullptr) kSetMkl(mkl_);
-  }
-
- private:
-  int openmp_;
-  int mkl_ = 0;
-};
-
 }  // namespace
+
+OneThread::OneThread() : openmp_(at::get_num_threads()) {
+  if (kSetOpenMp != nullptr) kSetOpenMp(1);
+  if (kSetMkl != nullptr) mkl_ = kSetMkl(1);
+}
+
+OneThread::~OneThread() {
+  if (kSetOpenMp != nullptr) kSetOpenMp(openmp_);
+  if (kSetMkl != nullptr) kSetMkl(mkl_);
+}
+
+void release_openmp_threads() {
+  constexpr int kSoftly = 1;
+  static const auto pause =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  if (pause != nullptr) pause(kSoftly);
+}
 
 at::Tensor float_tensor(const Array& array) {
   return at::from_blob(array.data, {array.dims.data(), array.dims.size()}, at::kFloat);

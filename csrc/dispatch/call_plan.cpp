@@ -84,6 +84,14 @@ bool is_refused(const ops::Traits& traits, const ops::Signature& signature) {
          (traits.accepts && !traits.accepts(signature));
 }
 
+int64_t multiplications_in(const std::vector<ir::Geometry>& geometries) {
+  std::vector<double> sizes = {1, 1, 1};
+  for (const ir::Geometry& each : geometries)
+    sizes.push_back(static_cast<double>(each.stored.numel()));
+  std::ranges::sort(sizes, std::greater());
+  return static_cast<int64_t>(std::min(std::sqrt(sizes[0] * sizes[1] * sizes[2]), 1e15));
+}
+
 void add_tensors(interpret::BoundOp& bound, const Arguments& arguments,
                  const std::vector<ir::Geometry>& geometries, const CallPlan& plan) {
   for (size_t i = 0; i < geometries.size(); ++i) {
@@ -145,6 +153,7 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate
     primitive.kind = ir::Primitive::Kind::kConcatenate;
   evaluate.checks_data = !scratch.errors.empty();
   add_tensors(evaluate, arguments, geometries, plan);
+  if (bound.lowering->traits.contracts) primitive.multiplications = multiplications_in(geometries);
   primitive.is_exact = bound.lowering->traits.moves_data;
   primitive.works_in_place =
       plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);

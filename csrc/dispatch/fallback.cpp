@@ -9,6 +9,7 @@
 
 #include "base/metrics.h"
 #include "dispatch/cpu_run.h"
+#include "interpret/parallel.h"
 #include "runtime/runtime.h"
 #include "tensor/generator.h"
 #include "tensor/guard.h"
@@ -108,6 +109,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       tensor::on_device_of(op, torch::jit::last(*stack, op.schema().arguments().size()));
   const runtime::FallbackScope scope(name);
   run_on_cpu(op, stack);
+  interpret::release_threads_of_autograd();
   ++counter(name);
   // Where new programs are interpreted, ending one costs next to nothing.
   if (!runtime::Runtime::get().interprets() && is_first_fallback(name)) {

@@ -15,6 +15,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "cpu/aten.h"
 #include "dispatch/convolution_shapes.h"
 #include "dispatch/cpu_run.h"
 #include "dispatch/miniature.h"
@@ -244,6 +245,7 @@ class OverlappingStandIns {
 CallShapes probe(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
                  const ops::Traits* traits) {
   const bool ones = traits != nullptr && traits->probes_ones;
+  const cpu::OneThread alone;  // Autograd's thread must not get an OpenMP team for this.
   std::optional<CallShapes> shapes;
   if (keeps_sizes(op, traits)) {
     shapes = probe_miniature(op, Miniature(op, values), ones);

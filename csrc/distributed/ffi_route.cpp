@@ -215,7 +215,7 @@ class FfiRoute final : public Route {
     primitive.operands = arrays.operands;
     primitive.results = arrays.results;
     primitive.effect = {[id = group_.id](const std::string& why) { engine().abort(id, why); },
-                        ordered_in};
+                        ordered_in, group_.members.size() > 1};
     return {std::move(primitive)};
   }
 

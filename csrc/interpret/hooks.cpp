@@ -6,6 +6,8 @@
 #include <c10/core/InferenceMode.h>
 
 #include "base/text.h"
+#include "cpu/aten.h"
+#include "interpret/parallel.h"
 #include "interpret/tensors.h"
 
 namespace torch_pjrt::interpret {
@@ -18,6 +20,10 @@ class EvaluationScope final : public c10::WarningHandler {
     // OpenMP keeps the number for each thread, and torch.set_num_threads changes only the caller's.
     at::init_num_threads();
   }
+
+  EvaluationScope(const EvaluationScope&) = delete;
+  EvaluationScope& operator=(const EvaluationScope&) = delete;
+  ~EvaluationScope() override { release_threads_of_autograd(); }
 
   // Whatever there was to say was said when the op was recorded.
   void process(const c10::Warning& /*warning*/) override {}
@@ -78,7 +84,7 @@ std::optional<std::string> compare(const ir::Evaluation& call,
 }  // namespace
 
 runtime::InterpreterHooks hooks() {
-  return {[] { return std::make_shared<EvaluationScope>(); }, compare};
+  return {[] { return std::make_shared<EvaluationScope>(); }, cpu::release_openmp_threads, compare};
 }
 
 }  // namespace torch_pjrt::interpret

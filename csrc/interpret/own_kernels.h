@@ -15,6 +15,8 @@ struct OwnCall {
   // By its name in the schema. Null if this overload does not have it, or it is None.
   const c10::IValue* find(std::string_view name) const;
   const at::Tensor& tensor(size_t position) const { return arguments[position].toTensor(); }
+  // Of two matrices, by a tuned kernel where that may serve.
+  at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) const;
 
   const c10::OperatorHandle& op;
   // CPU tensors stand in for the device's.

@@ -1,11 +1,12 @@
 // The common random ops, with the numbers that ops/random.cpp gives. The others are compiled.
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 
 #include <cmath>
 #include <numbers>
 
 #include "interpret/own_kernels.h"
+
+#include "interpret/parallel.h"
 
 namespace torch_pjrt::interpret {
 namespace {
@@ -23,8 +24,12 @@ template <typename Number, typename Convert>
 Tensor draw_into(const OwnCall& call, const Tensor& out, Convert convert) {
   const auto key = static_cast<uint64_t>(call.evaluation.scalars.back().bits);
   auto* const data = static_cast<Number*>(out.data_ptr());
-  at::parallel_for(0, out.numel(), at::internal::GRAIN_SIZE, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) data[i] = convert(scramble(key + i * 0x9e3779b97f4a7c15));
+  constexpr int64_t kAtOnce = int64_t{1} << 15;
+  const int64_t count = out.numel();
+  in_parallel((count + kAtOnce - 1) / kAtOnce, [&](int64_t part) {
+    const int64_t end = std::min((part + 1) * kAtOnce, count);
+    for (int64_t i = part * kAtOnce; i < end; ++i)
+      data[i] = convert(scramble(key + i * 0x9e3779b97f4a7c15));
   });
   return out;
 }

@@ -43,7 +43,8 @@ bool recur(const OwnCall& call) {
   const Tensor cs = call.result(1);
   for (int64_t t = 0; t < hs.size(0); ++t) {
     const std::vector<Tensor> gates =
-        gates_of(cell, given[0][t], at::addmm(given[4], h, weight), h.size(1)).split(h.size(1), 1);
+        gates_of(cell, given[0][t], call.matmul(h, weight).add_(given[4]), h.size(1))
+            .split(h.size(1), 1);
     if (cell == "lstm") {
       c = (gates[1] * c).addcmul_(gates[0], gates[2]);
       h = c.tanh().mul_(gates[3]);
@@ -100,7 +101,10 @@ bool recur_backward(const OwnCall& call) {
   };
   const Tensor hs = before_each(1, 5);
   // Each step's slopes are multiplied in place, and become its gradients.
-  const Slopes slopes(cell, given[0], at::linear(hs, weight, given[4]), hs, before_each(2, 6));
+  const Slopes slopes(
+      cell, given[0],
+      call.matmul(hs.flatten(0, 1), weight.t()).add_(given[4]).view(given[0].sizes()), hs,
+      before_each(2, 6));
   Tensor dh = at::zeros_like(given[1]);
   Tensor dc = at::zeros_like(given[1]);
   for (int64_t t = hs.size(0); t-- > 0;) {
@@ -115,12 +119,12 @@ bool recur_backward(const OwnCall& call) {
       hidden.mul_(dh.unsqueeze(1));
     }
     if (cell == "gru") slopes.input[t].mul_(dh.unsqueeze(1));
-    dh = cell == "gru" ? at::addmm(dh * slopes.kept[t], hidden.flatten(1), weight)
-                       : hidden.flatten(1).mm(weight);
+    const Tensor through_weight = call.matmul(hidden.flatten(1), weight);
+    dh = cell == "gru" ? through_weight.addcmul_(dh, slopes.kept[t]) : through_weight;
   }
   const Tensor hiddens = slopes.hidden.flatten(2).flatten(0, 1);
-  const std::array results = {slopes.input.flatten(2), dh, dc, hiddens.t().mm(hs.flatten(0, 1)),
-                              hiddens.sum(0)};
+  const std::array results = {slopes.input.flatten(2), dh, dc,
+                              call.matmul(hiddens.t(), hs.flatten(0, 1)), hiddens.sum(0)};
   for (size_t i = 0; i < results.size(); ++i) call.result(i).copy_(results.at(i));
   return true;
 }

@@ -7,6 +7,7 @@
 
 #include "cpu/kernels.h"
 #include "interpret/own_kernels.h"
+#include "interpret/parallel.h"
 #include "tensor/tensor.h"
 
 namespace torch_pjrt::interpret {
@@ -18,9 +19,7 @@ class AtenThreads final : public cpu::ThreadPool {
  public:
   int64_t size() const override { return at::get_num_threads(); }
   void run(int64_t count, const std::function<void(int64_t)>& work) const override {
-    at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) work(i);
-    });
+    in_parallel(count, work);
   }
 };
 
@@ -66,27 +65,32 @@ struct Matrices {
   bool is_transposed;
 };
 
-// The factors are the arguments at `first` and after it.
-bool multiply(const OwnCall& call, size_t first) {
-  // Below this, the cost is that of the call. The sides are as in ops/matmul.cpp.
+bool suits_matmul_kernels(const Tensor& a, const Tensor& b) {
+  // Below this, the cost is that of the call.
   constexpr int64_t kFewestMultiplications = int64_t{1} << 16;
-  const Tensor& a = call.tensor(first);
-  const Tensor& b = call.tensor(first + 1);
+  return a.size(-2) * a.size(-1) * b.size(-1) >= kFewestMultiplications && b.size(-1) >= 16;
+}
+
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b) {
   const int64_t rows = a.size(-2);
-  const int64_t depth = a.size(-1);
-  const int64_t columns = b.size(-1);
-  if (rows * depth * columns < kFewestMultiplications || columns < 16 || !suits_kernels(call))
-    return false;
-  const Tensor product = call.result(0).view({-1, rows, columns});
+  const Tensor product = out.view({-1, rows, b.size(-1)});
   const Matrices right(b);
   if (rows < 4) {
-    run_kernel(cpu::kThinMatmul, {a.contiguous().view({-1, rows, depth}), right.stored}, product,
-               {right.is_transposed ? 0 : 1});
-  } else {
-    const Matrices left(a);
-    run_kernel(cpu::kMatmul, {left.stored, right.stored}, product,
-               {left.is_transposed ? 1 : 0, right.is_transposed ? 1 : 0});
+    run_kernel(cpu::kThinMatmul, {a.contiguous().view({-1, rows, a.size(-1)}), right.stored},
+               product, {right.is_transposed ? 0 : 1});
+    return;
   }
+  const Matrices left(a);
+  run_kernel(cpu::kMatmul, {left.stored, right.stored}, product,
+             {left.is_transposed ? 1 : 0, right.is_transposed ? 1 : 0});
+}
+
+// The factors are the arguments at `first` and after it.
+bool multiply(const OwnCall& call, size_t first) {
+  const Tensor& a = call.tensor(first);
+  const Tensor& b = call.tensor(first + 1);
+  if (!suits_matmul_kernels(a, b) || !suits_kernels(call)) return false;
+  multiply_into(call.result(0), a, b);
   return true;
 }
 
@@ -201,6 +205,15 @@ bool attend(const OwnCall& call) {
 }
 
 }  // namespace
+
+Tensor OwnCall::matmul(const Tensor& a, const Tensor& b) const {
+  if (!evaluation.may_use_tuned_kernels || a.scalar_type() != at::kFloat ||
+      !suits_matmul_kernels(a, b))
+    return a.mm(b);
+  Tensor product = at::empty({a.size(0), b.size(1)}, a.options());
+  multiply_into(product, a, b);
+  return product;
+}
 
 void add_tuned_kernels(OwnKernels& kernels) {
   kernels["aten::mm"] =

@@ -137,6 +137,7 @@ PrimitivePtr call_primitive(std::string name, std::shared_ptr<const Computation>
                  // Each output has a copy of its own, which does not count.
                  .length = std::max<int64_t>(std::ssize(nodes) - std::ssize(body->outputs), 1)};
   for (const Node& node : nodes) {
+    call.multiplications += node.primitive->multiplications;
     call.inner_bytes += node.primitive->inner_bytes;
     for (const Geometry& result : node.primitive->results) call.inner_bytes += result.extent;
   }

@@ -21,6 +21,8 @@ struct Effect {
   std::function<void(const std::string&)> abandon;
   // The process group, if all its ranks call such nodes in the same order.
   std::optional<int64_t> group;
+  // False in a group of one.
+  bool has_peers = true;
 };
 
 // The arguments of a node that runs outside any executable.
@@ -56,6 +58,7 @@ struct Primitive {
   using Evaluate = std::function<bool(Evaluation&)>;
 
   bool has_effect() const { return effect.has_value(); }
+  bool has_peers() const { return effect && effect->has_peers; }
   // Tells the effect, if there is one, that it will never run.
   void abandon(const std::string& reason) const;
 
@@ -77,6 +80,8 @@ struct Primitive {
   std::function<hlo::Ops(LoweringContext&, const hlo::Ops& started)> finish;
   std::function<pjrt::Buffer(const StandaloneCall&)> run_standalone;
 
+  // For a matmul, a convolution or attention: roughly how many there are.
+  int64_t multiplications = 0;
   // How many ops it stands for, and the bytes of all the arrays inside its body.
   int64_t length = 1;
   int64_t inner_bytes = 0;

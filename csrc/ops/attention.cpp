@@ -190,8 +190,9 @@ Results attend_backward(Call& call) {
 }  // namespace
 
 void add_attention(Table& table) {
-  table.add("_scaled_dot_product_flash_attention_for_cpu", attend);
-  table.add("_scaled_dot_product_flash_attention_for_cpu_backward", attend_backward);
+  table.add("_scaled_dot_product_flash_attention_for_cpu", attend, {.contracts = true});
+  table.add("_scaled_dot_product_flash_attention_for_cpu_backward", attend_backward,
+            {.contracts = true});
 }
 
 }  // namespace torch_pjrt::ops

@@ -142,9 +142,10 @@ bool has_elements(const Signature& call) {
 }  // namespace
 
 void add_convolution(Table& table) {
-  table.add("convolution _convolution", convolve, {.derives_sizes = true, .accepts = has_elements});
+  table.add("convolution _convolution", convolve,
+            {.derives_sizes = true, .contracts = true, .accepts = has_elements});
   table.add("convolution_backward", convolve_backward,
-            {.derives_sizes = true, .accepts = has_elements});
+            {.derives_sizes = true, .contracts = true, .accepts = has_elements});
 }
 
 }  // namespace torch_pjrt::ops

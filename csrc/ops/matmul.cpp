@@ -99,7 +99,7 @@ Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis) {
 }
 
 void add_matmul(Table& table) {
-  const Traits complex{.complex = true};
+  const Traits complex{.complex = true, .contracts = true};
   table.add("mm bmm mv dot", [](Call& call) { return matmul_at(call, 0); }, complex);
   table.add(
       "addmm baddbmm addmv", [](Call& call) { return add_to_self(call, matmul_at(call, 1)); },

@@ -41,6 +41,8 @@ struct Traits {
   bool per_tensor = false;
   // The result is the operands joined, so a read of it may go to one of them instead.
   bool concatenates = false;
+  // It is like a matmul, whose work is the root of its three arrays' sizes multiplied.
+  bool contracts = false;
   // It only moves data, and so rounds nothing.
   bool moves_data = false;
   // The CPU's kernel reads tensors that the lowering does not, so the interpreter needs them all.

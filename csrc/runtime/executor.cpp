@@ -181,6 +181,8 @@ void Executor::execute(const trace::Recording& recording, trace::Cut& cut, Progr
                         plan_interpretation(*program, replication), compiler_, stages_, hooks_);
   }
   program->count_run();
+  // The next few runs may have been submitted already.
+  was_hot_ = code != nullptr || (choice_ == ExecutorChoice::kAuto && program->is_hot(3));
   count_execution(cut, code, stopwatch.nanoseconds());
   const std::shared_ptr<trace::DataError> data_error =
       errors_.note_run(recording, cut, outcome.bad_data);

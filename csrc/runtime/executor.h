@@ -18,6 +18,8 @@ class Executor {
 
   // Settles every output. `launcher` is told as soon as nothing more can be refused.
   void run(trace::Recording recording, ExecutorChoice choice, Launcher& launcher);
+  // Whether the last program that ran is compiled, or is about to be.
+  bool was_hot() const { return was_hot_; }
   // Compiles the program for a preview, without running it.
   void compile(trace::Cut& cut);
 
@@ -48,6 +50,7 @@ class Executor {
   InterpreterHooks hooks_;
   // For the recording that is being run.
   ExecutorChoice choice_ = ExecutorChoice::kCompile;
+  bool was_hot_ = false;
   bool donates_;
   std::shared_ptr<Observer> observer_;
   ErrorLog& errors_;

@@ -17,6 +17,8 @@ struct NodeRange {
 struct InterpreterHooks {
   // Prepares the calling thread for evaluations, for as long as the result lives.
   std::function<std::shared_ptr<void>()> enter;
+  // Frees what evaluations have set up for the calling thread, which is idle.
+  std::function<void()> rest;
   // Says how XLA's results differ from those of an evaluation, unless only by rounding.
   std::function<std::optional<std::string>(const ir::Evaluation&, std::span<std::byte* const>)>
       compare;

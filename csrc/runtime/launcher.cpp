@@ -35,33 +35,28 @@ Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waitin
   }).detach();
 }
 
-uint64_t Launcher::submit(Task task) {
+uint64_t Launcher::submit(Task task, Start start) {
   std::unique_lock lock(mutex_);
-  tasks_.push_back({std::move(task), false});
+  tasks_.push_back({std::move(task), start});
+  urgent_ += start == Start::kAtOnce ? 1 : 0;
   const uint64_t ticket = ++submitted_;
   lock.unlock();
-  has_task_.notify_one();
+  if (start == Start::kAtOnce) has_task_.notify_one();
   return ticket;
 }
 
-void Launcher::submit_small(Task task) {
-  std::scoped_lock lock(mutex_);
-  tasks_.push_back({std::move(task), true});
-  ++submitted_;
-}
-
 void Launcher::help() {
-  const DeviceScope scope(device_);
   std::unique_lock lock(mutex_);
   // Only so many, or other threads could keep this one at work for ever.
   for (size_t count = tasks_.size();
-       count > 0 && !is_running_ && !tasks_.empty() && tasks_.front().is_small; --count)
+       count > 0 && may_run_here() && tasks_.front().start == Start::kByHelp; --count)
     run_next(lock);
-  if (!tasks_.empty()) has_task_.notify_one();
 }
 
 void Launcher::run_next(std::unique_lock<std::mutex>& lock) {
+  const DeviceScope scope(device_);
   Task task = std::move(tasks_.front().task);
+  urgent_ -= tasks_.front().start == Start::kAtOnce ? 1 : 0;
   tasks_.pop_front();
   is_running_ = true;
   lock.unlock();
@@ -71,6 +66,7 @@ void Launcher::run_next(std::unique_lock<std::mutex>& lock) {
   is_running_ = false;
   ++completed_;
   has_progress_.notify_all();
+  if (urgent_ != 0) has_task_.notify_one();
 }
 
 void Launcher::wait_for(uint64_t ticket) {
@@ -96,11 +92,20 @@ void Launcher::admit_current_task() {
 void Launcher::wait_until(const std::function<bool()>& done) {
   if (done()) return;
   const ScopedSpan span(Row::kThisThread, "wait for the device");
-  // On one core, spinning would crowd some rank's launcher off its own.
-  if (has_spare_core_) spin_until(done);
+  bool has_spun = false;
   while (!done()) {
     std::unique_lock lock(mutex_);
-    if (has_progress_.wait_for(lock, kTick, done)) return;
+    if (may_run_here()) {
+      run_next(lock);
+      continue;
+    }
+    // On one core, spinning would crowd some rank's launcher off its own.
+    if (has_spare_core_ && !std::exchange(has_spun, true)) {
+      lock.unlock();
+      spin_until(done);
+      continue;
+    }
+    if (has_progress_.wait_for(lock, kTick, [&] { return done() || may_run_here(); })) continue;
     lock.unlock();
     try {
       on_waiting_();
@@ -118,20 +123,23 @@ bool Launcher::finishes_abandoned_tasks(std::chrono::milliseconds patience) {
 
 void Launcher::serve() {
   pthread_setname_np(pthread_self(), "xla launcher");
+  // Tasks up to this ticket have been left lying for a whole tick.
+  uint64_t overdue = 0;
+  const auto has_work = [&] { return !is_running_ && (urgent_ != 0 || completed_ < overdue); };
   while (true) {
     std::unique_lock lock(mutex_);
-    if (!has_task_.wait_for(lock, kTick, [&] { return !is_running_ && !tasks_.empty(); })) {
+    const std::pair<uint64_t, uint64_t> before = {submitted_, completed_};
+    if (has_task_.wait_for(lock, kTick, has_work)) {
+      run_next(lock);
       lock.unlock();
       pjrt::free_dropped_buffers();
-      on_idle_();
+      spin_until([&] { return submitted_ > completed_; });
       continue;
     }
-    const bool was_small = tasks_.front().is_small;
-    run_next(lock);
+    if (!is_running_ && completed_ == before.second) overdue = before.first;
     lock.unlock();
     pjrt::free_dropped_buffers();
-    // Spinning would take the next small task away from the thread that is about to run it.
-    if (!was_small) spin_until([&] { return submitted_ > completed_; });
+    on_idle_();
   }
 }
 

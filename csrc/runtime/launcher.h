@@ -1,5 +1,6 @@
-// The thread that runs a device's work, one task at a time, in order. It never takes the GIL.
-// Waking it takes longer than a small task does, so the thread that submits one may run it instead.
+// Runs a device's work, one task at a time, in order. It has a thread for that, which never takes
+// the GIL, but a thread that would only wait for a task may run it instead. That spares two
+// wakings, and lets ATen use that thread's OpenMP team: a second team would slow both.
 #pragma once
 
 #include <atomic>
@@ -15,17 +16,20 @@ class Launcher {
  public:
   using Task = std::function<void()>;
 
-  // `on_idle` runs on the launcher a few times a second while it has no task. `on_waiting` runs as
-  // often on each thread that waits for it, and may throw to end the wait.
+  // `on_idle` runs on the launcher a few times a second while its thread has no task. `on_waiting`
+  // runs as often on each thread that waits for it, and may throw to end the wait.
   Launcher(int device, bool has_spare_core, Task on_idle, Task on_waiting);
   // The thread is never joined: it may be inside the plugin when the process exits.
   ~Launcher() = delete;
 
+  enum class Start : uint8_t {
+    kAtOnce,  // On the launcher's thread.
+    kByHelp,  // On a thread that calls help(), or as below.
+    kByWait,  // On a thread that waits. The launcher's takes over if none does for a while.
+  };
   // The task must not throw. Returns a ticket for wait_for.
-  uint64_t submit(Task task);
-  // Submits without waking the launcher. The caller must call help() next, outside any lock.
-  void submit_small(Task task);
-  // Runs the small tasks that are next, if no other task is running.
+  uint64_t submit(Task task, Start start = Start::kAtOnce);
+  // Runs the tasks of kByHelp that are next. The caller must hold no lock.
   void help();
   void wait_for(uint64_t ticket);
   // Waits until all but `count` of the tasks submitted so far are complete.
@@ -45,10 +49,11 @@ class Launcher {
  private:
   struct Queued {
     Task task;
-    bool is_small;
+    Start start;
   };
 
   [[noreturn]] void serve();
+  bool may_run_here() const { return !is_running_ && !tasks_.empty() && urgent_ == 0; }
   // Unlocks while the task runs.
   void run_next(std::unique_lock<std::mutex>& lock);
 
@@ -61,6 +66,8 @@ class Launcher {
   std::condition_variable has_progress_;
   std::deque<Queued> tasks_;
   bool is_running_ = false;
+  // How many of the queued tasks are for the launcher's thread.
+  size_t urgent_ = 0;
   std::atomic<uint64_t> submitted_ = 0;
   std::atomic<uint64_t> completed_ = 0;
   std::atomic<uint64_t> admitted_ = 0;

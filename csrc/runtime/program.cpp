@@ -19,8 +19,8 @@ Program::Program(const trace::Cut& cut, compile::ScalarPlan plan, int64_t number
     : number_(number),
       plan_(std::move(plan)),
       computation_(std::make_shared<const ir::Computation>(plan_.bind(cut.computation()))),
-      has_effect_(
-          std::ranges::any_of(cut.graph.nodes, &ir::Primitive::has_effect, &ir::Node::primitive)),
+      has_peers_(
+          std::ranges::any_of(cut.graph.nodes, &ir::Primitive::has_peers, &ir::Node::primitive)),
       runs_(runs) {}
 
 void Program::compile(compile::Executables& executables) {
@@ -39,7 +39,7 @@ const ir::Computation& Program::flat() {
 }
 
 bool Program::can_be_interpreted() {
-  return !has_effect_ || !has_node_of(flat(), ir::Primitive::Kind::kStandalone);
+  return !has_peers_ || !has_node_of(flat(), ir::Primitive::Kind::kStandalone);
 }
 
 int64_t Program::bytes_to_interpret() {
@@ -47,19 +47,19 @@ int64_t Program::bytes_to_interpret() {
   return *bytes_to_interpret_;
 }
 
-bool Program::is_hot() {
+bool Program::is_hot(int64_t more_runs) {
   // Most programs never run this often, and need no estimate.
   constexpr int64_t kFewestRuns = 4;
-  if (runs_ < kFewestRuns) return false;
+  if (runs_ + more_runs < kFewestRuns || runs_ < 2) return false;
   if (!estimate_) estimate_.emplace(flat().graph.nodes);
-  return estimate_->is_hot_after(runs_);
+  return estimate_->is_hot_after(runs_ + more_runs);
 }
 
 const Replication* Program::replication(const trace::Cut& cut) {
   const auto is_replicated = [](const trace::Cut::Input& input) {
     return input.value->is_replicated;
   };
-  if (!has_effect_ && std::ranges::none_of(cut.inputs, is_replicated)) return nullptr;
+  if (!has_peers_ && std::ranges::none_of(cut.inputs, is_replicated)) return nullptr;
   std::vector<bool> inputs;
   for (const trace::Cut::Input& input : cut.inputs) inputs.push_back(is_replicated(input));
   if (!replication_ || replication_->inputs != inputs)

@@ -32,7 +32,8 @@ class Program {
   const ir::Computation& flat();
   bool can_be_interpreted();
   int64_t bytes_to_interpret();
-  bool is_hot();
+  // Whether it is worth compiling, now or after so many more runs.
+  bool is_hot(int64_t more_runs = 0);
   // Null if nothing in the cut is replicated.
   const Replication* replication(const trace::Cut& cut);
 
@@ -40,7 +41,7 @@ class Program {
   int64_t number_;
   compile::ScalarPlan plan_;
   std::shared_ptr<const ir::Computation> computation_;
-  bool has_effect_;
+  bool has_peers_;
   int64_t runs_;
   int64_t runs_when_compiled_ = 0;
   std::unique_ptr<CompiledCode> code_;

@@ -10,7 +10,7 @@ enum class Origin : uint8_t { kNeutral, kReplicated, kLocal };
 template <typename OriginOf>
 Origin origin_of_results(const ir::Graph& graph, const ir::Node& node, OriginOf origin_of) {
   const ir::Primitive& primitive = *node.primitive;
-  if (primitive.has_effect())
+  if (primitive.has_peers())
     return primitive.operands.empty() ? Origin::kLocal : Origin::kReplicated;
   const bool may_mix =
       compile::is_elementwise(primitive) || (primitive.is_exact && primitive.works_in_place);

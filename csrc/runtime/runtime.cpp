@@ -37,21 +37,6 @@ const NoDestructor<Callbacks> kCallbacks;
 std::atomic<const std::vector<Runtime*>*> running = nullptr;
 thread_local const std::string* falling_back = nullptr;
 
-// Set while this thread cuts, and will then call Launcher::help.
-thread_local bool will_help = false;
-
-// Whether it takes less time than a person notices, and waits for no other rank.
-bool is_small(const ir::Graph& graph) {
-  static const int64_t kMostBytes = getenv("SMALL") ? atol(getenv("SMALL")) : int64_t{4} << 20;
-  constexpr int64_t kBytesPerOp = 8 << 10;
-  int64_t bytes = 0;
-  for (const ir::Node& node : graph.nodes) {
-    if (node.primitive->has_effect()) return false;
-    bytes += node.primitive->traffic + kBytesPerOp * node.primitive->length;
-  }
-  return bytes <= kMostBytes;
-}
-
 void do_nothing(const pjrt::FfiCall& /*call*/) {}
 
 trace::Cause cause_of_reading(const Type& type) {
@@ -142,7 +127,8 @@ Runtime::Runtime(int device, const Started& started, const Setup& setup)
       tape_([this](trace::Recording recording) { submit(std::move(recording)); }),
       executor_(device, started, setup, errors_) {
   set_executor(setup.executor);
-  const auto on_idle = [this] {
+  const auto on_idle = [this, rest = setup.interpreter_hooks.rest] {
+    rest();
     watch_effects();
     if (++idle_ticks_ == kIdleTicksBeforeTrim) pjrt::trim_pool();
   };
@@ -153,19 +139,6 @@ bool Runtime::lacks(DType dtype) const { return std::ranges::count(missing_dtype
 
 void Runtime::set_executor(ExecutorChoice choice) {
   if (client_.is_cpu()) choice_ = choice;
-}
-
-template <typename Cut>
-void Runtime::cut_and_help(const Cut& cut) {
-  struct Helping {
-    ~Helping() { will_help = false; }
-  };
-  {
-    const Helping helping;
-    will_help = true;
-    cut();
-  }
-  launcher_->help();
 }
 
 trace::Tape& Runtime::tape() {
@@ -232,7 +205,7 @@ trace::Held Runtime::computed(trace::Storage& storage) {
   if (contents.pending) {
     const trace::Cause cause = cause_of_reading(*contents.type);
     check_may_cut(cause);
-    cut_and_help([&] { tape_.cut_recording_of(*value.get(), cause); });
+    tape_.cut_recording_of(*value.get(), cause);
     launcher_->wait_for_admission();
   }
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
@@ -260,8 +233,8 @@ void Runtime::cut() {
 void Runtime::cut(trace::Tape::Scope scope, const trace::Cause& cause) {
   trace::Capture::refuse("sync");
   check_may_cut(cause);
-  int64_t bytes = 0;
-  cut_and_help([&] { bytes = tape_.cut(scope, cause); });
+  const int64_t bytes = tape_.cut(scope, cause);
+  launcher_->help();
   if (client_.memory().may_refuse(bytes)) launcher_->wait_for_admission();
   launcher_->wait_for_all_but(kCutsInFlight);
   raise_refusal();
@@ -402,19 +375,18 @@ void Runtime::submit(trace::Recording recording) {
   // A run that resumes from a checkpoint cannot know what the first had come to compile.
   if (choice == ExecutorChoice::kAuto && kCallbacks->wants_determinism())
     choice = ExecutorChoice::kInterpret;
-  const bool runs_here =
-      will_help && (choice == ExecutorChoice::kAuto || choice == ExecutorChoice::kInterpret) &&
-      is_small(recording.whole.graph);
-  Launcher::Task task = [this, choice,
-                         taken = std::make_shared<trace::Recording>(std::move(recording))] {
+  const Placement::Choice place =
+      choice == ExecutorChoice::kAuto || choice == ExecutorChoice::kInterpret
+          ? placement_.choose(recording.whole.graph)
+          : Placement::Choice{Launcher::Start::kAtOnce};
+  const auto taken = std::make_shared<trace::Recording>(std::move(recording));
+  const auto run = [this, choice, place, taken] {
     idle_ticks_ = 0;
     executor_.run(std::move(*taken), choice, *launcher_);
+    if (place.start == Launcher::Start::kByWait && executor_.was_hot())
+      placement_.note_compiled(place.fingerprint);
   };
-  if (runs_here) {
-    launcher_->submit_small(std::move(task));
-  } else {
-    launcher_->submit(std::move(task));
-  }
+  launcher_->submit(run, place.start);
 }
 
 void Runtime::watch_effects() {

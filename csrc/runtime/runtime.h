@@ -8,6 +8,7 @@
 #include <span>
 
 #include "runtime/executor.h"
+#include "runtime/placement.h"
 #include "trace/tape.h"
 
 namespace torch_pjrt::runtime {
@@ -115,9 +116,6 @@ class Runtime {
   static const std::vector<Runtime*>& all();
   void run_on_launcher(std::function<void()> task);
   void submit(trace::Recording recording);
-  // Calls `cut`, which cuts the tape, and then runs what it has submitted if that is small.
-  template <typename Cut>
-  void cut_and_help(const Cut& cut);
   // Throws if the user has forbidden this thread's program to end.
   void check_may_cut(const trace::Cause& cause);
   void cut(trace::Tape::Scope scope, const trace::Cause& cause);
@@ -135,6 +133,7 @@ class Runtime {
   std::atomic<ExecutorChoice> choice_ = ExecutorChoice::kCompile;
   trace::Tape tape_;
   ErrorLog errors_;
+  Placement placement_;
 
   // Only the launcher uses these.
   Executor executor_;

@@ -15,9 +15,10 @@ namespace {
 constexpr int64_t kToCompileAnything = 30'000'000;
 constexpr int64_t kToCompilePrimitive = 15'000'000;
 constexpr int64_t kToCompileNode = 100'000;
-constexpr int64_t kToLaunch = 20'000;
+constexpr int64_t kToLaunch = 100'000;
 constexpr int64_t kToDispatchNode = 1'500;
 constexpr int64_t kBytesPerNanosecond = 20;
+constexpr int64_t kMultiplicationsPerNanosecond = 80;
 // The saving is only a guess, so a program that runs this often is compiled if it matters at all.
 constexpr int64_t kMostInterpretedRuns = 90;
 
@@ -45,6 +46,11 @@ std::vector<NodeRange> hot_stretches(const ir::Graph& graph,
 
 }  // namespace
 
+int64_t nanoseconds_to_interpret(const ir::Primitive& primitive) {
+  return kToDispatchNode * primitive.length + primitive.traffic / kBytesPerNanosecond +
+         primitive.multiplications / kMultiplicationsPerNanosecond;
+}
+
 Estimate::Estimate(std::span<const ir::Node> nodes)
     : to_compile(kToCompileAnything), saving(-kToLaunch) {
   std::unordered_set<const ir::Primitive*> distinct;
@@ -54,7 +60,7 @@ Estimate::Estimate(std::span<const ir::Node> nodes)
     const bool is_elementwise = compile::is_elementwise(*node.primitive);
     to_compile +=
         kToCompileNode + (distinct.insert(node.primitive.get()).second ? kToCompilePrimitive : 0);
-    to_interpret += kToDispatchNode + in_memory;
+    to_interpret += nanoseconds_to_interpret(*node.primitive);
     // Fusion spares some of the trips through memory.
     saving += kToDispatchNode + (is_elementwise && follows_elementwise ? in_memory / 2 : 0);
     follows_elementwise = is_elementwise;

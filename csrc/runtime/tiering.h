@@ -11,6 +11,9 @@ namespace torch_pjrt::runtime {
 // The values of TORCH_PJRT_EXECUTOR. The last is for tests: it compiles stretches at random.
 enum class ExecutorChoice : uint8_t { kAuto, kCompile, kInterpret, kVerify, kAlternate };
 
+// A rough guess.
+int64_t nanoseconds_to_interpret(const ir::Primitive& primitive);
+
 // Rough times, in nanoseconds.
 struct Estimate {
   explicit Estimate(std::span<const ir::Node> nodes);
