@@ -54,11 +54,12 @@ operators: install
 	PYTHONPATH=tests $(BIN)/python tests/conformance/report.py
 
 bench: install
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/steps.py --chart build/steps.svg
 	$(BIN)/python benchmarks/steps.py --pretrained --modes eager lazy
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/memory.py
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
+	TORCH_PJRT_EXECUTOR=compile $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)

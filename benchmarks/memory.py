@@ -15,7 +15,7 @@ from models import TASKS, Task
 from steps import print_table
 from trainer import Trainer
 
-from torch_pjrt import device_module
+from torch_pjrt import _C, device_module
 
 # The optimizer's state exists from the second on.
 STEPS = 3
@@ -33,6 +33,7 @@ def eager_peak(make_task: Callable[[], Task], batches: int) -> int:
 
 
 def xla_peak(make_task: Callable[[], Task], batches: int) -> int:
+    _C.set_executor("compile")
     gc.collect()
     device_module.reset_peak_memory_stats()
     lazy = Trainer(make_task, "lazy")

@@ -66,6 +66,7 @@ _trainer: Trainer
 def _start(make_task: Callable[[], Task], mode: str, cache: str) -> None:
     global _trainer
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.environ["TORCH_PJRT_EXECUTOR"] = "compile"  # The steady state, without waiting for it.
     os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None)
     _trainer = Trainer(make_task, mode)
 

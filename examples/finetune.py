@@ -222,6 +222,7 @@ def main() -> None:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    torch.use_deterministic_algorithms(True)  # So that a resumed run gives the same bits.
     torch.manual_seed(options.seed)
     model, tokenizer = load_pretrained(options.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from support import ROOT, SEED, ranks, settle
+from support import ROOT, SEED, settle
 
 from torch_pjrt import _C, plugin
 
@@ -14,11 +14,14 @@ FILES_FOR_BOTH_EXECUTORS = (
     "distributed/test_collectives.py",
     "distributed/test_ddp.py",
     "distributed/test_random_sequences.py",
+    "distributed/test_faults.py",
+    "scaling/test_fully_shard.py",
     "test_compile.py",
     "test_donation.py",
     "test_errors.py",
     "test_ops.py",
     "test_optimizers.py",
+    "test_out_of_memory.py",
     "test_random.py",
     "test_training.py",
     "test_values.py",
@@ -69,7 +72,6 @@ def pytest_generate_tests(metafunc):
 def executor(request, monkeypatch):
     name = getattr(request, "param", "compile")
     monkeypatch.setenv("TORCH_PJRT_EXECUTOR", name)
-    monkeypatch.setitem(ranks.extra_environment, "TORCH_PJRT_EXECUTOR", name)
     _C.set_executor(name)
     torch.manual_seed(0)
     settle()

@@ -64,8 +64,15 @@ class Generator:
         # Each program favours a few families, which makes long runs of related ops common.
         self.weights = [share * self.random.choice([0.3, 1, 4]) for _, share in table.FAMILIES]
 
+    def switch_executor(self):
+        """Most programs are compiled whole. "alternate" changes executor every few ops."""
+        if self.random.random() < 0.3:
+            name = self.random.choice(("alternate", "alternate", "interpret"))
+            self.steps.append(f'set_executor("{name}")')
+
     def program(self):
         pick = self.random
+        self.switch_executor()
         self.upload(self._shape())
         reads = []
         # Most programs are short, since compiling takes time for each fused kernel and output.
@@ -74,6 +81,7 @@ class Generator:
             self.draw(table.GRADIENTS if self.differentiates and pick.random() < 0.08 else family)
             if pick.random() < 0.008:
                 self.steps.append("sync()")
+                self.switch_executor()
             elif pick.random() < 0.008:
                 # A read's result is on the CPU, so it must not become an operand.
                 reads.append(f"t{len(self.steps)}")

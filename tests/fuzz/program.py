@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 
 import torch_pjrt
+from torch_pjrt import _C
 
 PRELUDE = """\
 import torch, torch.nn.functional as F
 from math import inf, nan
 from torch_pjrt import sync
+from torch_pjrt._C import set_executor
+set_executor("compile")
 device, rng = "xla", torch.Generator().manual_seed"""
 
 
@@ -33,6 +36,7 @@ def namespace(device):
         "inf": math.inf,
         "nan": math.nan,
         "sync": (lambda: None) if device == "cpu" else torch_pjrt.sync,
+        "set_executor": (lambda _: None) if device == "cpu" else _C.set_executor,
         "device": device,
         "rng": torch.Generator().manual_seed,
     }
@@ -64,6 +68,7 @@ class Program:
     def run(self, device):
         """Returns the outputs by name, on the CPU."""
         variables = namespace(device)
+        variables["set_executor"]("compile")
         try:
             exec(str(self), variables)
             return {name: variables[name].detach().cpu() for name in self.outputs}

@@ -1,12 +1,14 @@
 """How patches are applied, and that none lacks a test."""
 
 import importlib
+import runpy
 import types
 import warnings
 from pathlib import Path
 
 import pytest
 from needed import COVERED
+from support import ROOT
 
 from torch_pjrt.patches.registry import PATCHES, Add, Patch, Put, Replace
 
@@ -16,6 +18,11 @@ def test_every_patch_has_a_scenario_and_a_reason():
         importlib.import_module(path.stem)
     assert {each.name for each in PATCHES} == COVERED
     assert all(each.editor.__doc__ for each in PATCHES)
+
+
+def test_the_manual_lists_the_patches():
+    page = runpy.run_path(str(ROOT / "tools/list_patches.py"))["page"]()
+    assert (ROOT / "docs/patches.md").read_text() == page
 
 
 def half_fitting(module):

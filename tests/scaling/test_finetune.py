@@ -88,7 +88,7 @@ def kill_while_writing_the_second_checkpoint(rank):
 
 def killed_and_resumed(folder):
     make_files(folder, dropout=0.1)
-    os.environ["XLA_PERSISTENT_CACHE_PATH"] = str(folder / "cache")
+    os.environ["TORCH_PJRT_EXECUTOR"] = "auto"
     expected = losses_in(finetune(folder, "whole", "--parallel=fsdp"))
     job = folder, "killed", "--parallel=fsdp"
     before = losses_in(finetune(*job, sabotage=kill_while_writing_the_second_checkpoint))

@@ -74,7 +74,8 @@ def run_ranks(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         replies = []
         for rank in range(processes):
-            environment = extra_environment | {
+            environment = {"TORCH_PJRT_EXECUTOR": os.environ.get("TORCH_PJRT_EXECUTOR", "")}
+            environment |= extra_environment | {
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank),
                 "WORLD_SIZE": str(processes),
