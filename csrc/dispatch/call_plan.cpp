@@ -8,6 +8,7 @@
 
 #include "base/process.h"
 #include "dispatch/binding.h"
+#include "interpret/small_ops.h"
 #include "tensor/tensor.h"
 
 namespace torch_pjrt::dispatch {
@@ -157,7 +158,7 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate
   primitive.is_exact = bound.lowering->traits.moves_data;
   primitive.works_in_place =
       plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);
-  primitive.evaluate = std::move(evaluate);
+  primitive.evaluate = interpret::evaluation_of(std::move(evaluate), bound.signature.common);
   bound.reads = plan.reads;
   primitive.lower = std::move(bound);
   return intern(std::move(primitive), std::move(key));

@@ -39,8 +39,10 @@ bool lies_within(const at::Tensor& indices, int64_t size) {
 // One evaluation of a bound op.
 class OpRun {
  public:
-  OpRun(const BoundOp& bound, ir::Evaluation& call)
-      : bound_(bound), call_(call), stack_(bound.arguments) {}
+  OpRun(const BoundOp& bound, ir::Evaluation& call) : bound_(bound), call_(call) {
+    stack_.reserve(bound.arguments.size() + bound.returns.size());
+    stack_ = bound.arguments;
+  }
 
   bool run() {
     fill_holes(false);

@@ -33,6 +33,12 @@ struct Graph {
   Ref append(PrimitivePtr primitive, std::span<const Ref> node_operands,
              std::span<const Scalar> node_scalars, const Site* site);
 
+  void reserve_like(const Graph& other) {
+    nodes.reserve(other.nodes.size());
+    operands.reserve(other.operands.size());
+    scalars.reserve(other.scalars.size());
+  }
+
   std::span<const Ref> operands_of(const Node& node) const {
     return std::span(operands).subspan(node.first_operand, node.primitive->operands.size());
   }

@@ -1,8 +1,7 @@
 #include "trace/cut.h"
 
 #include <algorithm>
-#include <deque>
-#include <unordered_map>
+#include <tuple>
 #include <utility>
 
 namespace torch_pjrt::trace {
@@ -16,6 +15,8 @@ void append_type(CacheKey& key, const Type& type) {
 // Returns which nodes have an effect and can still run.
 std::vector<bool> spread_failures(Cut& cut) {
   const ir::Graph& graph = cut.graph;
+  const auto has_failed = [](const Cut::Input& input) { return input.value->error != nullptr; };
+  if (std::ranges::none_of(cut.inputs, has_failed)) return graph.effects();
   std::vector<bool> effects;
   std::vector<std::exception_ptr> errors(graph.result_count);
   for (const ir::Node& node : graph.nodes) {
@@ -62,6 +63,8 @@ void compact(Cut& cut, const std::vector<bool>& live) {
     }
     return new_input[~ref];
   };
+  cut.graph.reserve_like(old);
+  cut.inputs.reserve(old_inputs.size());
   std::vector<ir::Ref> operands;
   for (size_t i = 0; i < old.nodes.size(); ++i) {
     if (!live[i]) continue;
@@ -80,26 +83,29 @@ void compact(Cut& cut, const std::vector<bool>& live) {
 }
 
 void pair_donations(Cut& cut) {
-  std::unordered_map<CacheKey, std::deque<size_t>, CacheKeyHash> unpaired;
-  const auto with_type_of = [&](const ValuePtr& value) -> std::deque<size_t>& {
-    CacheKey key;
-    append_type(key, *value->type);
-    return unpaired[key];
-  };
+  std::vector<size_t> unpaired;
   for (size_t i = 0; i < cut.outputs.size(); ++i) {
     const Cut::Output& output = cut.outputs[i];
     if (output.predecessor != ir::kNoRef && can_donate(cut.inputs[~output.predecessor], output)) {
       cut.inputs[~output.predecessor].donated_to = i;
     } else {
-      with_type_of(output.value).push_back(i);
+      unpaired.push_back(i);
     }
   }
+  // The others go to the first outputs of their types.
+  const auto type_of = [&](size_t output) {
+    const Type& type = *cut.outputs[output].value->type;
+    return std::tie(type.dtype, type.dims);
+  };
+  std::ranges::stable_sort(unpaired, {}, type_of);
+  // For the first of each type, how many have been taken.
+  std::vector<size_t> taken(unpaired.size() + 1);
   for (Cut::Input& input : cut.inputs) {
     if (!input.donatable || input.donated_to) continue;
-    std::deque<size_t>& candidates = with_type_of(input.value);
-    if (candidates.empty()) continue;
-    input.donated_to = candidates.front();
-    candidates.pop_front();
+    const auto type = std::tie(input.value->type->dtype, input.value->type->dims);
+    const auto candidates = std::ranges::equal_range(unpaired, type, {}, type_of);
+    size_t& count = taken[candidates.begin() - unpaired.begin()];
+    if (count < candidates.size()) input.donated_to = candidates[count++];
   }
 }
 
@@ -153,6 +159,7 @@ ir::Computation Cut::computation() const {
 
 CacheKey Cut::key() const {
   CacheKey key = {std::ssize(graph.nodes), std::ssize(inputs)};
+  key.reserve(graph.nodes.size() + graph.operands.size() + 8 * (inputs.size() + outputs.size()));
   for (const ir::Node& node : graph.nodes) key.push_back(node.primitive->id);
   append_list(key, graph.operands);
   for (const Input& input : inputs) {

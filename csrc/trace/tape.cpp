@@ -152,7 +152,12 @@ Tape::Open& Tape::own() {
   own_ = open_.emplace_back(new Open{.number = next_recording_number(), .start = timeline_now()})
              .get();
   own_->recording.thread = *thread_;
-  own_->recording.whole.graph.nodes.reserve(usual_nodes_);
+  // Most nodes have at most two operands, and one scalar of their own.
+  ir::Graph& graph = own_->recording.whole.graph;
+  graph.nodes.reserve(usual_nodes_);
+  graph.operands.reserve(2 * usual_nodes_);
+  graph.scalars.reserve(3 * usual_nodes_);
+  own_->inputs.reserve(usual_nodes_);
   own_->recording.results.reserve(usual_nodes_);
   return *own_;
 }
@@ -237,7 +242,7 @@ Recording Tape::close(Open& open) {
   list_inputs_and_outputs(open, open.recording.whole);
   for (const ValuePtr& input : open.inputs) --input->readers;
   Recording recording = std::move(open.recording);
-  usual_nodes_ = recording.size();
+  usual_nodes_ = std::max<size_t>(recording.size(), 32);
   if (own_ == &open) own_ = nullptr;
   std::erase_if(open_, [closed = &open](const auto& each) { return each.get() == closed; });
   return recording;
