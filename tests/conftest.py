@@ -54,6 +54,11 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        mark = item.get_closest_marker("xfail")
+        if mark and "[interpret" in item.name:
+            # The CPU's kernels do not share the faults of the lowerings.
+            item.add_marker(pytest.mark.xfail(**{**mark.kwargs, "strict": False}), append=False)
     if plugin.device_type() == "CPU":
         return
     files = {path for name in FILES_FOR_ANY_PLUGIN for path in (ROOT / "tests").glob(name)}

@@ -14,6 +14,7 @@ from support import PRETRAINED, bits, compilations, counter, executions, same, s
 from support.fresh import in_fresh_process, run_fresh
 from support.ranks import run_ranks
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_pjrt
 import torch_xla
@@ -126,7 +127,7 @@ def test_a_cut_that_nobody_waits_for_runs_all_the_same():
 def test_the_callers_modes_do_not_reach_the_interpreter():
     x = torch.randn(5, 7)
     product = x.to("xla") @ x.to("xla").T
-    with torch.autocast("cpu"), torch.utils.flop_counter.FlopCounterMode(display=False) as flops:
+    with torch.autocast("cpu"), FlopCounterMode(display=False) as flops:
         read = product.cpu()
     same(read, x @ x.T)
     assert flops.get_total_flops() == 0
@@ -312,3 +313,19 @@ def test_explain_ends_with_where_the_time_went():
 def test_an_unknown_executor_is_an_error():
     with pytest.raises(ValueError, match="TORCH_PJRT_EXECUTOR must be one of auto, compile"):
         torch.ones(1, device="xla")
+
+
+@under_auto
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss])
+def test_a_loss_whose_out_form_resizes_is_interpreted_too(loss):
+    x, y = torch.randn(2, 9, 5)
+    for _ in range(2):
+        same(loss(x.to("xla"), y.to("xla")), loss(x, y))
+    assert xla_compilations() == 0
+
+
+@under_auto
+def test_a_kernel_gets_the_tensors_that_only_it_reads():
+    x, labels = torch.randn(3, 5), torch.tensor([[3, 0, -1, 0, 0]] * 3)
+    gradient = torch.func.grad(F.multilabel_margin_loss)
+    same(gradient(x.to("xla"), labels.to("xla")), gradient(x, labels))

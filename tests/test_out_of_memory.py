@@ -138,7 +138,7 @@ def test_each_allocation_of_a_run_can_be_refused(refusals):
         same(losses, expected)
         if not was_reached:
             break
-    assert allocation > 10
+    assert allocation >= 10  # Four weights, and a batch and a run for each step.
     assert len(raised) == allocation if refusals > 1 else len(raised) < allocation / 2
 
 

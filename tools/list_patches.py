@@ -9,8 +9,8 @@ INTRODUCTION = """\
 
 Where PyTorch or a library offers no hook, `src/torch_pjrt/patches` changes it as it is imported. A
 patch is a generator of edits, which are made together or not at all. One that does not fit its
-target's version costs a warning, and [the doctor](debugging.md#the-doctor) lists it. `tests/patches`
-runs a scenario for each, which must fail once the patch is lifted.
+target's version costs a warning, and [the doctor](debugging.md#the-doctor) lists it.
+`tests/patches` runs a scenario for each, which must fail once the patch is lifted.
 
 `python tools/list_patches.py > docs/patches.md` writes this page.
 """

@@ -17,7 +17,7 @@ INCLUDED = re.compile(r'#include "(.+\.cpp)"')
 
 def flags_by_file() -> dict[Path, list[str]]:
     """The build has units that include several files. Its precompiled header is GCC's."""
-    flags = {}
+    flags: dict[Path, list[str]] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         unit = Path(entry["file"])
         if "cmake_pch" not in unit.name:

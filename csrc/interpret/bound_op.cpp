@@ -44,7 +44,7 @@ class OpRun {
     stack_ = bound.arguments;
   }
 
-  bool run() {
+  bool run(bool may_use_out_form) {
     fill_holes(false);
     // A kernel that fails may have written some of its result, which must not be an operand.
     may_overwrite_ = !bound_.checks_data || has_good_indices();
@@ -54,7 +54,7 @@ class OpRun {
       if (bound_.own_kernel({bound_.op, stack_, result, call_})) return true;
     }
     if (bound_.needs_own_kernel) return false;
-    if (bound_.out_form) {
+    if (bound_.out_form && may_use_out_form) {
       for (size_t i = 0; i < bound_.returns.size(); ++i) stack_.emplace_back(returned(i));
       bound_.out_form->callBoxed(stack_);
       return true;
@@ -158,13 +158,19 @@ class OpRun {
 
 bool BoundOp::operator()(ir::Evaluation& call) const {
   if (checks_data && call.is_after_bad_data) return false;
-  try {
-    return OpRun(*this, call).run();
-  } catch (const std::exception&) {
-    // The lowering has the error that the user expects, and a result that does no harm.
-    if (call.has_reused) throw;
-    return false;
-  }
+  const auto try_run = [&](bool may_use_out_form) {
+    try {
+      return OpRun(*this, call).run(may_use_out_form);
+    } catch (const std::exception&) {
+      // The lowering has the error that the user expects, and a result that does no harm.
+      if (call.has_reused) throw;
+      return false;
+    }
+  };
+  if (out_form && !*out_form_fails && try_run(true)) return true;
+  if (!try_run(false)) return false;
+  if (out_form) *out_form_fails = true;
+  return true;
 }
 
 }  // namespace torch_pjrt::interpret

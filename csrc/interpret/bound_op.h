@@ -3,6 +3,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <atomic>
+#include <memory>
+
 #include "interpret/own_kernels.h"
 
 namespace torch_pjrt::interpret {
@@ -35,6 +38,8 @@ struct BoundOp {
   c10::OperatorHandle op;
   // The form that writes into memory of ours, if that is no slower.
   std::optional<c10::OperatorHandle> out_form;
+  // Some out forms, such as the losses', need to resize their result, and ours cannot grow.
+  std::shared_ptr<std::atomic<bool>> out_form_fails = std::make_shared<std::atomic<bool>>(false);
   // Tried first, if there is one.
   OwnKernel own_kernel = nullptr;
   // Whether ATen's kernel would give another result, as for a random op.

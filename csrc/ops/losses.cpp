@@ -149,7 +149,7 @@ void add_losses(Table& table) {
   table.add("multi_margin_loss", multi_margin_loss<false>, {.static_scalars = {"p"}});
   table.add("multi_margin_loss_backward", multi_margin_loss<true>, {.static_scalars = {"p"}});
   table.add("multilabel_margin_loss_forward", multilabel_margin_loss<false>);
-  table.add("multilabel_margin_loss_backward", multilabel_margin_loss<true>);
+  table.add("multilabel_margin_loss_backward", multilabel_margin_loss<true>, {.reads_all = true});
   table.add("binary_cross_entropy", binary_cross_entropy);
   table.add("mse_loss", mse_loss);
   table.add("mse_loss_backward", mse_loss_backward);

@@ -68,8 +68,9 @@ Estimate::Estimate(std::span<const ir::Node> nodes)
 }
 
 bool Estimate::is_hot_after(int64_t runs) const {
-  return runs * saving >= to_compile ||
-         (runs >= kMostInterpretedRuns && 8 * runs * to_interpret >= to_compile && saving > 0);
+  const bool has_little_to_lose = saving > -to_interpret / 16;
+  return runs * saving >= to_compile || (runs >= kMostInterpretedRuns && has_little_to_lose &&
+                                         8 * runs * to_interpret >= to_compile);
 }
 
 const std::vector<NodeRange>& SteadyStages::note_run(const ir::Graph& graph) {

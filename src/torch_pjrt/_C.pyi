@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from torch_pjrt.disk_cache import DiskCache
+from torch_pjrt.compile.disk_cache import DiskCache
 from torch_pjrt.plugin import Setup
 
 def set_plugin_chooser(

@@ -79,7 +79,7 @@ _on = device
 
 
 def device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
-    return device(tensor.device if tensor.is_xla else None)
+    return device(tensor.device if tensor.device.type == "xla" else None)
 
 
 @dataclasses.dataclass(frozen=True)

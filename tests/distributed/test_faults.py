@@ -150,6 +150,7 @@ def break_the_compiler_of_rank_one(rank):
         os.environ["TORCH_PJRT_COMPILE_OPTIONS"] = "no_such_option=1"
 
 
+@pytest.mark.compiled_only
 @on_ranks(2, prepare=break_the_compiler_of_rank_one)
 def test_a_collective_that_cannot_run_aborts_its_group_on_every_rank():
     with pytest.raises(RuntimeError, match="failed to compile"):

@@ -10,6 +10,9 @@
 #include "hlo/elementwise.h"
 
 namespace torch_pjrt {
+
+void pjrt::Release::operator()(PJRT_Buffer* /*buffer*/) const noexcept {}
+
 namespace {
 
 using ir::Computation;

@@ -6,7 +6,7 @@ import pytest
 from support.native import run_native
 
 HERE = Path(__file__).parent
-IR = ["base/*", "hlo/*", "ir/*"]
+IR = ["base/*", "hlo/*", "ir/*", "pjrt/b*", "pjrt/*memory"]
 KERNELS = ["kernel", "attention", "convolution", "gemm", "*matmul", "normalization", "pooling"]
 KERNELS += ["scan", "softmax", "winograd"]
 

@@ -34,7 +34,7 @@ def count_classes_in_linear_memory(module: ModuleType) -> Edits:
 
     @functools.wraps(count)
     def bincount(x: torch.Tensor, minlength: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        if not x.is_xla or not minlength:
+        if x.device.type != "xla" or not minlength:
             return count(x, minlength, *args, **kwargs)
         # torch.bincount would read the largest value, and so end the program.
         has_bin = (x >= 0) & (x < minlength)

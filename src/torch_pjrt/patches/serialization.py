@@ -14,7 +14,7 @@ def _owns_xla_storage(tensor: torch.Tensor) -> bool:
     """Wrappers such as DTensor and FakeTensor name the device, but hold no data of their own."""
     with torch._C.DisableTorchFunction():
         return (
-            tensor.is_xla
+            tensor.device.type == "xla"
             and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             and torch._C._has_storage(tensor)
             and not torch._is_functional_tensor(tensor)
@@ -83,7 +83,8 @@ def load_tensors_saved_by_value(module: ModuleType) -> Edits:
         map_location = torch.serialization._serialization_tls.map_location
         if not callable(map_location):
             return stock_rebuild(data.detach(), dtype, device, requires_grad)
-        moved = map_location(data.detach().cpu().untyped_storage(), device)
+        storage: Any = data.detach().cpu().untyped_storage()
+        moved = map_location(storage, device)
         target = device if moved is None else moved.device
         return data.detach().to(target, dtype).requires_grad_(requires_grad)
 

@@ -24,7 +24,8 @@ def accept_own_type_names(module: ModuleType) -> Edits:
         if not isinstance(dtype, str) or not dtype.startswith("torch.xla."):
             return stock_type(tensor, dtype, *args, **kwargs)
         on_host = stock_type(torch.empty(0, device="cpu"), dtype.replace(".xla", "", 1))
-        return tensor.to(tensor.device if tensor.is_xla else "xla", on_host.dtype, *args, **kwargs)
+        device = tensor.device if tensor.device.type == "xla" else "xla"
+        return tensor.to(device, on_host.dtype, *args, **kwargs)
 
     yield Replace(module.Tensor, "type", convert)
 
@@ -75,13 +76,13 @@ def exchange_dlpack_by_copying(module: ModuleType) -> Edits:
 
     @functools.wraps(stock_export)
     def export(tensor: torch.Tensor, **options: Any) -> Any:
-        if tensor.is_xla:
+        if tensor.device.type == "xla":
             refuse_to_share(options.get("copy"))
         return stock_export(exported(tensor), **options)
 
     @functools.wraps(stock_device)
     def device_of(tensor: torch.Tensor) -> Any:
-        return (DLDeviceType.kDLCPU, 0) if tensor.is_xla else stock_device(tensor)
+        return (DLDeviceType.kDLCPU, 0) if tensor.device.type == "xla" else stock_device(tensor)
 
     @functools.wraps(stock_to)
     def to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ def _moved(root: Any, device: torch.device) -> Any:
     root.to(device)
     for module in root.modules():
         compiled = module._c
-        kind = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
+        kind: Any = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
         for name, (declared, _) in kind.get_attributes().items():
             if "Tensor" in str(declared):
                 value = compiled.getattr(name)
