@@ -9,10 +9,10 @@ namespace torch_pjrt::composite {
 namespace {
 
 at::Tensor mark_absent_rows(const at::Tensor& gradient, const at::Tensor& indices,
-                            const c10::SymInt& padding) {
+                            c10::SymInt padding) {
   const at::Tensor ones = indices.new_ones({1}, at::kFloat).expand_symint({indices.sym_numel(), 1});
   const at::Tensor lookups = at::embedding_dense_backward_symint(
-      ones, indices.flatten(), gradient.sym_size(0), padding, false);
+      ones, indices.flatten(), gradient.sym_size(0), std::move(padding), false);
   return at::where(lookups > 0, gradient, -0.0);
 }
 
@@ -20,7 +20,7 @@ at::Tensor embedding_backward(const at::Tensor& grad, const at::Tensor& indices,
                               c10::SymInt padding, bool scale_by_frequency, bool sparse) {
   const at::Tensor dense = at::embedding_dense_backward_symint(grad, indices, std::move(rows),
                                                                padding, scale_by_frequency);
-  return sparse ? mark_absent_rows(dense, indices, padding) : dense;
+  return sparse ? mark_absent_rows(dense, indices, std::move(padding)) : dense;
 }
 
 void embedding_bag_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

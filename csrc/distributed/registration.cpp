@@ -9,7 +9,7 @@
 namespace torch_pjrt::distributed {
 namespace {
 
-using Group = const c10::intrusive_ptr<c10d::ProcessGroup>&;
+using GroupRef = const c10::intrusive_ptr<c10d::ProcessGroup>&;
 using ReduceOpRef = const c10::intrusive_ptr<c10d::ReduceOp>&;
 using Work = c10::intrusive_ptr<c10d::Work>;
 using Tensors = std::vector<at::Tensor>;
@@ -18,7 +18,7 @@ using List = at::TensorList;
 using Config = c10::Dict<std::string, c10::IValue>;
 using Timeout = std::chrono::milliseconds;
 
-c10::intrusive_ptr<c10d::Backend> backend(Group group) { return group->getBackend(at::kXLA); }
+c10::intrusive_ptr<c10d::Backend> backend(GroupRef group) { return group->getBackend(at::kXLA); }
 
 // The backend's methods take references to vectors. This one lasts until the call returns.
 template <typename T>
@@ -26,116 +26,118 @@ T& lvalue(T&& value) {
   return static_cast<T&>(value);
 }
 
-std::tuple<Tensors, Work> broadcast(List tensors, Group group, int64_t root, int64_t root_tensor,
+std::tuple<Tensors, Work> broadcast(List tensors, GroupRef group, int64_t root, int64_t root_tensor,
                                     bool async, int64_t timeout) {
   return {tensors.vec(), backend(group)->broadcast(lvalue(tensors.vec()),
                                                    {root, root_tensor, Timeout(timeout), async})};
 }
 
-std::tuple<Tensors, Work> allreduce(List tensors, Group group, ReduceOpRef op,
+std::tuple<Tensors, Work> allreduce(List tensors, GroupRef group, ReduceOpRef op,
                                     const std::optional<at::Tensor>& /*sparse_indices*/, bool async,
                                     int64_t timeout) {
   return {tensors.vec(),
           backend(group)->allreduce(lvalue(tensors.vec()), {*op, Timeout(timeout), async})};
 }
 
-Work allreduce_coalesced(List tensors, Group group, ReduceOpRef op, bool async, int64_t timeout) {
+Work allreduce_coalesced(List tensors, GroupRef group, ReduceOpRef op, bool async,
+                         int64_t timeout) {
   return backend(group)->allreduce_coalesced(lvalue(tensors.vec()),
                                              {{*op, Timeout(timeout), async}});
 }
 
-Work reduce(List tensors, Group group, ReduceOpRef op, int64_t root, int64_t root_tensor,
+Work reduce(List tensors, GroupRef group, ReduceOpRef op, int64_t root, int64_t root_tensor,
             bool async, int64_t timeout) {
   return backend(group)->reduce(lvalue(tensors.vec()),
                                 {*op, root, root_tensor, Timeout(timeout), async});
 }
 
-std::tuple<Lists, Work> allgather(const Lists& outputs, List inputs, Group group, bool async,
+std::tuple<Lists, Work> allgather(const Lists& outputs, List inputs, GroupRef group, bool async,
                                   int64_t timeout) {
   return {outputs, backend(group)->allgather(lvalue(Lists(outputs)), lvalue(inputs.vec()),
                                              {Timeout(timeout), async})};
 }
 
-std::tuple<at::Tensor, Work> allgather_base(at::Tensor& output, at::Tensor& input, Group group,
+std::tuple<at::Tensor, Work> allgather_base(at::Tensor& output, at::Tensor& input, GroupRef group,
                                             bool async, int64_t timeout) {
   return {output, backend(group)->_allgather_base(output, input, {Timeout(timeout), async})};
 }
 
-Work allgather_coalesced(const Lists& outputs, const List& inputs, Group group, bool async) {
+Work allgather_coalesced(const Lists& outputs, const List& inputs, GroupRef group, bool async) {
   return backend(group)->allgather_coalesced(lvalue(Lists(outputs)), lvalue(inputs.vec()),
                                              {.asyncOp = async});
 }
 
-Work allgather_into_tensor_coalesced(List outputs, List inputs, Group group, bool async) {
+Work allgather_into_tensor_coalesced(List outputs, List inputs, GroupRef group, bool async) {
   return backend(group)->allgather_into_tensor_coalesced(lvalue(outputs.vec()),
                                                          lvalue(inputs.vec()), {.asyncOp = async});
 }
 
-Work gather(const Lists& outputs, const List& inputs, Group group, int64_t root, bool async,
+Work gather(const Lists& outputs, const List& inputs, GroupRef group, int64_t root, bool async,
             int64_t timeout) {
   return backend(group)->gather(lvalue(Lists(outputs)), lvalue(inputs.vec()),
                                 {root, Timeout(timeout), async});
 }
 
 #if TORCH_PJRT_HAS_GATHER_SINGLE
-std::tuple<at::Tensor, Work> gather_single(at::Tensor& output, at::Tensor& input, Group group,
+std::tuple<at::Tensor, Work> gather_single(at::Tensor& output, at::Tensor& input, GroupRef group,
                                            int64_t root, bool async, int64_t timeout) {
   return {output, backend(group)->gather_single(output, input, {root, Timeout(timeout), async})};
 }
 #endif
 
-std::tuple<Tensors, Work> scatter(const List& outputs, const Lists& inputs, Group group,
+std::tuple<Tensors, Work> scatter(const List& outputs, const Lists& inputs, GroupRef group,
                                   int64_t root, bool async, int64_t timeout) {
   return {outputs.vec(), backend(group)->scatter(lvalue(outputs.vec()), lvalue(Lists(inputs)),
                                                  {root, Timeout(timeout), async})};
 }
 
-std::tuple<Tensors, Work> reduce_scatter(const List& outputs, const Lists& inputs, Group group,
+std::tuple<Tensors, Work> reduce_scatter(const List& outputs, const Lists& inputs, GroupRef group,
                                          ReduceOpRef op, bool async, int64_t timeout) {
   return {outputs.vec(),
           backend(group)->reduce_scatter(lvalue(outputs.vec()), lvalue(Lists(inputs)),
                                          {*op, Timeout(timeout), async})};
 }
 
-std::tuple<at::Tensor, Work> reduce_scatter_base(at::Tensor& output, at::Tensor& input, Group group,
-                                                 ReduceOpRef op, bool async, int64_t timeout) {
+std::tuple<at::Tensor, Work> reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                                 GroupRef group, ReduceOpRef op, bool async,
+                                                 int64_t timeout) {
   return {output,
           backend(group)->_reduce_scatter_base(output, input, {*op, Timeout(timeout), async})};
 }
 
-Work reduce_scatter_tensor_coalesced(List outputs, List inputs, Group group, ReduceOpRef op,
+Work reduce_scatter_tensor_coalesced(List outputs, List inputs, GroupRef group, ReduceOpRef op,
                                      bool async, int64_t timeout) {
   return backend(group)->reduce_scatter_tensor_coalesced(
       lvalue(outputs.vec()), lvalue(inputs.vec()), {*op, Timeout(timeout), async});
 }
 
-std::tuple<Tensors, Work> alltoall(const List& outputs, const List& inputs, Group group, bool async,
-                                   int64_t timeout) {
+std::tuple<Tensors, Work> alltoall(const List& outputs, const List& inputs, GroupRef group,
+                                   bool async, int64_t timeout) {
   return {outputs.vec(), backend(group)->alltoall(lvalue(outputs.vec()), lvalue(inputs.vec()),
                                                   {Timeout(timeout), async})};
 }
 
-Work alltoall_base(at::Tensor& output, at::Tensor& input, Group group,
+Work alltoall_base(at::Tensor& output, at::Tensor& input, GroupRef group,
                    std::vector<int64_t> output_splits, std::vector<int64_t> input_splits,
                    bool async, int64_t timeout) {
   return backend(group)->alltoall_base(output, input, output_splits, input_splits,
                                        {Timeout(timeout), async});
 }
 
-Work send(List tensors, Group group, int64_t peer, int64_t tag) {
+Work send(List tensors, GroupRef group, int64_t peer, int64_t tag) {
   return backend(group)->send(lvalue(tensors.vec()), static_cast<int>(peer), static_cast<int>(tag));
 }
 
-Work recv(List tensors, Group group, int64_t peer, int64_t tag) {
+Work recv(List tensors, GroupRef group, int64_t peer, int64_t tag) {
   return backend(group)->recv(lvalue(tensors.vec()), static_cast<int>(peer), static_cast<int>(tag));
 }
 
-Work recv_any_source(List tensors, Group group, int64_t tag) {
+Work recv_any_source(List tensors, GroupRef group, int64_t tag) {
   return backend(group)->recvAnysource(lvalue(tensors.vec()), static_cast<int>(tag));
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher wants the CPU's signature.
-Work barrier(at::Tensor /*on_device*/, Group group, const std::vector<int64_t>& device_ids,
+Work barrier(at::Tensor /*on_device*/, GroupRef group, const std::vector<int64_t>& device_ids,
              bool /*async*/, int64_t timeout) {
   return backend(group)->barrier({.device_ids = device_ids, .timeout = Timeout(timeout)});
 }

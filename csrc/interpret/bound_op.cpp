@@ -64,7 +64,7 @@ class OpRun {
       const std::optional<size_t> number = bound_.returns[i];
       if (!number || *number < bound_.argument_tensors) continue;
       if (const std::optional<size_t> result = bound_.tensors[*number].result)
-        set_result(call_, *result, std::move(stack_[i]).toTensor());
+        set_result(call_, *result, stack_[i].toTensor());
     }
     return true;
   }

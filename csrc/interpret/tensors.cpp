@@ -43,7 +43,7 @@ at::Tensor stored_tensor_at(std::byte* data, const ir::Geometry& result) {
                       : borrow(data, result.stored.bytes(), result, result.stored_strides());
 }
 
-void set_result(ir::Evaluation& call, size_t result, at::Tensor made) {
+void set_result(ir::Evaluation& call, size_t result, const at::Tensor& made) {
   const ir::Geometry& wanted = call.result_geometries[result];
   if (call.results[result] || !can_be_taken(made, wanted)) {
     result_tensor(call, result).copy_(made.reshape(wanted.sizes));

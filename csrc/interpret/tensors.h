@@ -21,6 +21,6 @@ inline at::Tensor result_tensor(ir::Evaluation& call, size_t result) {
 
 // Makes a tensor that ATen has made into a result: by taking its memory if possible, else by a
 // copy.
-void set_result(ir::Evaluation& call, size_t result, at::Tensor made);
+void set_result(ir::Evaluation& call, size_t result, const at::Tensor& made);
 
 }  // namespace torch_pjrt::interpret

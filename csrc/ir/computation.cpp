@@ -125,7 +125,7 @@ hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,
   return results;
 }
 
-PrimitivePtr call_primitive(std::string name, std::shared_ptr<const Computation> body,
+PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Computation>& body,
                             std::vector<Geometry> operands, std::vector<Geometry> results) {
   const std::vector<Node>& nodes = body->graph.nodes;
   Primitive call{.name = std::move(name),

@@ -31,7 +31,7 @@ struct Computation {
 };
 
 // The primitive that runs `body`, whose inputs and outputs have these sizes but may lie otherwise.
-PrimitivePtr call_primitive(std::string name, std::shared_ptr<const Computation> body,
+PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Computation>& body,
                             std::vector<Geometry> operands, std::vector<Geometry> results);
 
 }  // namespace torch_pjrt::ir

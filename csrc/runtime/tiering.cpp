@@ -92,8 +92,9 @@ const std::vector<NodeRange>& SteadyStages::note_run(const ir::Graph& graph) {
     has_changed = std::exchange(fingerprints[i], 0) != 0 || has_changed;
     is_all_steady = false;
   }
+  ++family.runs;
   // A graph that never changes is compiled whole, once it is hot.
-  const bool is_due = std::has_single_bit(static_cast<uint64_t>(++family.runs)) && family.runs >= 8;
+  const bool is_due = std::has_single_bit(static_cast<uint64_t>(family.runs)) && family.runs >= 8;
   if (!is_all_steady && (is_due || (has_changed && !family.hot.empty())))
     family.hot = hot_stretches(graph, fingerprints, family.runs);
   return family.hot;

@@ -19,6 +19,7 @@ std::atomic<int64_t> generation = 0;
 
 Capture::Capture() : outer_(std::exchange(capturing, this)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a malformed primitive of ours would throw.
 Capture::~Capture() {
   tape_->retire(finished_ ? std::move(*finished_) : tape_->take());
   capturing = outer_;
