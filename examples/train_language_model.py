@@ -191,7 +191,7 @@ def prose_from(data: torch.Tensor) -> torch.Tensor:
 def report_on_xla() -> None:
     from torch_pjrt import metrics
 
-    print(f"compilations: {metrics.metrics()['CompileTime'].samples}")
+    print(f"programs: {metrics.metrics()['CompileTime'].samples}")
     print(f"bytes donated: {metrics.counters().get('DonatedBytes', 0):,}")
 
 

@@ -152,8 +152,9 @@ def test_aliased_inputs_that_need_gradients():
     same(program("xla", compiled(function)), program("cpu", function))
 
 
-def test_a_moving_window_needs_one_template():
-    data, function = torch.randn(40, 3), compiled(lambda a, b: (a * b).sum(0))
+def test_a_moving_window_needs_one_template(executor):
+    width = {"compile": 3, "interpret": 5}[executor]  # The programs must be new to each.
+    data, function = torch.randn(40, width), compiled(lambda a, b: (a * b).sum(0))
     on_device = data.to("xla")
     for i in range(8):
         same(

@@ -88,11 +88,12 @@ def test_a_weight_changed_in_place_is_not_stale_in_a_product():
         weight.add_(1)
 
 
-def test_accumulated_gradients_and_norm_statistics_stay_in_place():
+def test_accumulated_gradients_and_norm_statistics_stay_in_place(executor):
+    rows = {"compile": 5, "interpret": 6}[executor]  # The programs must be new to each.
     model = nn.Sequential(nn.Linear(7, 9), nn.BatchNorm1d(9), nn.Linear(9, 2)).to("xla")
     places = set()
     for _ in range(4):
-        model(torch.randn(5, 7).to("xla")).square().mean().backward()
+        model(torch.randn(rows, 7).to("xla")).square().mean().backward()
         state = [*(p.grad for p in model.parameters()), *model.buffers()]
         places.add(tuple(address(tensor) for tensor in state))
     assert len(places) == 1

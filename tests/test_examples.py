@@ -31,7 +31,7 @@ def test_the_language_model_follows_the_cpus_losses():
     assert len(losses["cpu"]) == 11
     assert losses["cpu"][-1] < losses["cpu"][0] - 1
     assert losses["xla"] == pytest.approx(losses["cpu"], abs=2e-3)
-    assert re.search(r"compilations: \d\nbytes donated: [1-9]", outputs["xla"])
+    assert re.search(r"programs: \d\nbytes donated: [1-9]", outputs["xla"])
 
 
 def test_the_language_model_refuses_a_text_that_is_too_short(tmp_path):

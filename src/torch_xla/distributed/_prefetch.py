@@ -37,7 +37,7 @@ class Prefetcher:
         raise error or StopIteration
 
     def close(self) -> None:
-        """Also waits a while for the item in hand, so that the source can be used again."""
+        """Also waits a while for the item being fetched, so that the source can be used again."""
         with self._changed:
             self._ended = True
             self._ready.clear()
