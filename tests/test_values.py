@@ -246,3 +246,10 @@ def test_a_refused_write_changes_nothing(write):
 def test_a_sine_far_from_the_real_axis_keeps_its_zero_part(function):
     x = torch.tensor([100j, -100j, 1 + 2j])
     same(torch.view_as_real(function(x.to("xla"))), torch.view_as_real(function(x)))
+
+
+@pytest.mark.compiled_only
+def test_a_layer_norm_whose_scale_is_denormal():
+    """The CPU overflows on it in float32."""
+    x = torch.tensor([[0, 3e38, 0, 3e38]])
+    same(F.layer_norm(x.to("xla"), (4,)), F.layer_norm(x.double(), (4,)).float())

@@ -27,10 +27,17 @@ TORCH_PJRT_WIDELY_VECTORIZED void normalize_rows(const KernelCall& call, Range r
     const double center = wide_sum_over(width, [&](int64_t i) { return x[i]; }) / count;
     const double squares = wide_sum_over(width, [&](int64_t i) { return squared(x[i] - center); });
     const auto mean = static_cast<float>(center);
-    const auto scale = static_cast<float>(1 / std::sqrt(squares / count + epsilon));
+    const double wide_scale = 1 / std::sqrt(squares / count + epsilon);
+    const auto scale = static_cast<float>(wide_scale);
+    float* const y = output + row * width;
+    if (wide_scale < std::numeric_limits<float>::min()) {
+      // As a float32, the scale would be flushed to zero.
+      for (int64_t i = 0; i < width; ++i)
+        y[i] = static_cast<float>((x[i] - center) * wide_scale) * weight[i] + bias[i];
+    } else {
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i)
-      output[row * width + i] = (x[i] - mean) * scale * weight[i] + bias[i];
+      for (int64_t i = 0; i < width; ++i) y[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+    }
     means[row] = mean;
     scales[row] = scale;
   }
