@@ -1,5 +1,6 @@
 // Float32 layer norm, and the sums of the other norms, each in one trip through memory.
 #include <array>
+#include <limits>
 #include <numeric>
 #include <vector>
 
