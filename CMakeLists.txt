@@ -63,7 +63,8 @@ function(add_layer name)
   endif()
 endfunction()
 
-set(aten_kernels csrc/cpu/aten.cpp csrc/cpu/grouped_convolution.cpp csrc/cpu/reduction.cpp)
+set(aten_kernels csrc/cpu/aten.cpp csrc/cpu/aten_matmul.cpp csrc/cpu/grouped_convolution.cpp
+                 csrc/cpu/reduction.cpp)
 add_layer(tensor SEES_TORCH FILES_IN_UNIT 4)
 add_layer(python SEES_TORCH FILES_IN_UNIT 2)
 add_layer(distributed SEES_TORCH FILES_IN_UNIT 4)
@@ -79,7 +80,7 @@ foreach(name IN ITEMS debug compile trace ir transport hlo pjrt base)
 endforeach()
 add_layer(runtime FILES_IN_UNIT 7)
 add_layer(ops FILES_IN_UNIT 14)
-add_layer(cpu FILES_IN_UNIT 0 WITHOUT ${aten_kernels})
+add_layer(cpu FILES_IN_UNIT 5 WITHOUT ${aten_kernels})
 target_include_directories(pjrt_layer SYSTEM PRIVATE "${PLUGIN_DIR}/include")
 # The bindings are slow to optimize, and do little work.
 target_compile_options(python_layer PRIVATE -O1)

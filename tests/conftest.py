@@ -19,6 +19,7 @@ FILES_FOR_BOTH_EXECUTORS = (
     "test_compile.py",
     "test_donation.py",
     "test_errors.py",
+    "test_kernel_shapes.py",
     "test_ops.py",
     "test_optimizers.py",
     "test_out_of_memory.py",

@@ -35,7 +35,14 @@ PROGRAM = """
         image, weight = (images, channels[0], *size), (channels[1], channels[0], 3, 3)
         add(lambda x, w: F.conv2d(x, w, padding=padding), image, weight)
     add(lambda x, w: F.conv2d(x, w, None, 2, 1), (3, 5, 14, 33), (20, 5, 3, 3))
+    add(lambda x, w: F.conv2d(x, w, None, 2, 1, groups=5), (3, 5, 14, 33), (5, 1, 3, 3))
+    add(lambda x: x.sort().values[torch.tensor([3, 0, 3])], (5, 300))
+    for kind, gates in ((torch.gru, 3), (torch.rnn_tanh, 1)):
+        options = False, 1, 0, True, False, False
+        layer = lambda x, h, *w: kind(x, h, [each / 3 for each in w], *options)[0]
+        add(layer, (6, 5, 7), (1, 5, 9), (9 * gates, 7), (9 * gates, 9))
     attend = F.scaled_dot_product_attention
+    add(attend, (2, 2, 1, 9), *[(2, 2, 70, 9)] * 2)
     add(lambda *x: attend(*x, is_causal=True), *[(2, 2, 203, 72)] * 3)
     add(lambda *x: attend(*x, is_causal=True), (1, 2, 70, 8), *[(1, 2, 13, 8)] * 2)
     hidden = (torch.rand(2, 1, 37, 110) < 0.7).index_fill(2, torch.tensor(3), False).to("xla")
@@ -61,6 +68,10 @@ CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight
 KERNELS = (
     *CONVOLUTIONS,
     *(f"grouped_{name}" for name in CONVOLUTIONS),
+    *(f"depthwise_{name}" for name in CONVOLUTIONS),
+    "add_rows",
+    "sort",
+    "thin_attention",
     "matmul",
     "max_pool",
     "unpool",
@@ -68,7 +79,7 @@ KERNELS = (
     "maximum",
     *(
         f"{name}{end}"
-        for name in ("attention", "layer_norm", "softmax")
+        for name in ("attention", "layer_norm", "recur", "softmax")
         for end in ("", "_backward")
     ),
     "adam",

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import fallbacks, same
+from support import compilations, fallbacks, same
 from torch.utils._pytree import tree_leaves
 
 EDGES = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 30.0, math.inf, -math.inf, math.nan])
@@ -389,3 +389,30 @@ def test_cross_entropy_of_an_empty_batch():
 
 def test_overlap_that_the_cpu_accepts():
     agree(lambda x: (x.masked_fill_(x > 0, x[1]).clone(), x.fill_(x[2])), (6,), gradients=False)
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+@pytest.mark.parametrize("joined", [False, True])
+def test_ctc_loss_takes_new_lengths_without_a_new_program(joined, zero_infinity):
+    logits, labels = torch.randn(9, 4, 6), torch.randint(1, 3, (4, 5))
+
+    def loss_and_gradient(device, frames, lengths):
+        is_label = torch.arange(5) < torch.tensor(lengths)[:, None]
+        targets = labels[is_label] if joined else labels.where(is_label, -100)
+        x = logits.to(device, copy=True).requires_grad_()
+        arguments = x.log_softmax(2), targets.to(device), frames, lengths
+        loss = F.ctc_loss(*arguments, reduction="none", zero_infinity=zero_infinity)
+        return loss, torch.autograd.grad(loss, x, torch.arange(4.0, device=device))
+
+    for number, lengths in enumerate(([5, 0, 3, 2], [2, 5, 2, 1], [0, 4, 1, 5])):
+        before = compilations()
+        frames = [9, 2 + number, 8 - number, number]
+        same(*(loss_and_gradient(device, frames, lengths) for device in ("xla", "cpu")))
+        assert number == 0 or compilations() == before
+    assert not fallbacks()
+
+
+def test_ctc_loss_refuses_a_label_out_of_range():
+    x, targets = torch.zeros(3, 1, 4, device="xla"), torch.tensor([[1, 4]], device="xla")
+    with pytest.raises(IndexError, match="ctc_loss"):
+        F.ctc_loss(x, targets, [3], [2]).item()

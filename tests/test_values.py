@@ -253,3 +253,12 @@ def test_a_layer_norm_whose_scale_is_denormal():
     """The CPU overflows on it in float32."""
     x = torch.tensor([[0, 3e38, 0, 3e38]])
     same(F.layer_norm(x.to("xla"), (4,)), F.layer_norm(x.double(), (4,)).float())
+
+
+@pytest.mark.compiled_only
+def test_the_tail_of_gelus_gradient_keeps_its_digits():
+    def slope(x):
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh")
+
+    x = torch.linspace(-5.1, -4, 50)
+    same(slope(x.to("xla")), slope(x.double()).float(), rtol=1e-4, atol=0)

@@ -4,6 +4,8 @@
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
 
+#include <map>
+
 namespace torch_pjrt::cpu {
 namespace {
 
@@ -31,8 +33,12 @@ void release_openmp_threads() {
   if (pause != nullptr) pause(kSoftly);
 }
 
-at::Tensor float_tensor(const Array& array) {
-  return at::from_blob(array.data, {array.dims.data(), array.dims.size()}, at::kFloat);
+at::Tensor tensor_of(const Array& array) {
+  static const std::map<DType, at::ScalarType> types = {{DType::kF32, at::kFloat},
+                                                        {DType::kBF16, at::kBFloat16},
+                                                        {DType::kI8, at::kChar},
+                                                        {DType::kI32, at::kInt}};
+  return at::from_blob(array.data, {array.dims.data(), array.dims.size()}, types.at(array.dtype));
 }
 
 at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t parts) {

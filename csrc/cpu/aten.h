@@ -26,7 +26,7 @@ class OneThread {
 // threads than there are cores, each sleeps between ops, and waking costs more than a small op.
 void release_openmp_threads();
 
-at::Tensor float_tensor(const Array& array);
+at::Tensor tensor_of(const Array& array);
 // Part `part` of `parts` nearly equal ones along `axis`.
 at::Tensor part_of(const at::Tensor& whole, int64_t axis, int64_t part, int64_t parts);
 void for_each_part(const KernelCall& call, int64_t parts, c10::function_ref<void(int64_t)> work);

@@ -1,5 +1,6 @@
 // Float32 convolutions of one group, as products of the weights and the input's patches. The matrix
-// of patches has a row for each input channel and tap, and a column for each output pixel.
+// of patches has a row for each input channel and tap, and a column for each output pixel. The
+// weights may be of a half type.
 #include <array>
 #include <utility>
 #include <vector>
@@ -284,20 +285,41 @@ class Convolution {
   std::vector<int32_t> inside_;
 };
 
+// With one tap, and a stride of one, the patches are the planes themselves. Small ones would waste
+// lanes, so they are left to the general code, which joins those of several images.
+bool multiply_planes(const KernelCall& call, bool is_backwards) {
+  const Planes input(call.operand(0));
+  const Planes weight(call.operand(1));
+  const Planes output(call.result(0));
+  const auto strides = call.config.subspan(1, input.sizes.size());
+  if (weight.plane != 1 || input.sizes != output.sizes || std::ranges::max(strides) != 1 ||
+      input.plane < (input.plane % 16 == 0 ? kPanel : 2 * kPanel)) {
+    return false;
+  }
+  const std::array left = {int64_t{1}, weight.count, weight.channels};
+  const std::array right = {input.count, input.channels, input.plane};
+  const std::array product = {output.count, output.channels, output.plane};
+  const std::array<Array, 3> arrays = {{{weight.data, call.operand(1).dtype, left},
+                                        {input.data, DType::kF32, right},
+                                        {output.data, DType::kF32, product}}};
+  const std::array<int64_t, 2> config = {is_backwards ? 1 : 0, 0};
+  kMatmul({std::span(arrays).first(2), std::span(arrays).last(1), config, call.threads});
+  return true;
+}
+
 // (input, weight) -> output
 void forward(const KernelCall& call) {
-  if (winograd::forward(call)) return;
+  if (multiply_planes(call, false) || winograd::forward(call)) return;
   const Convolution c(call, call.operand(0), call.operand(1), call.result(0));
-  const Matmul product{
-      [&](Range i, Range k, float*) {
-        return Strided{c.weight.data, c.rows, 1}.from(i.start, k.start);
-      },
-      [&](Range k, Range j, float* panel) { c.read_patches(k, j, panel, kPanel); },
-      [&](Range i, Range j, const float* panel) {
-        c.for_each_image(j, i.start, [&](float* out, int64_t column, int64_t count) {
-          copy_block({panel + column, kPanel, 1}, i.size, count, out, c.output.plane);
-        });
-      }};
+  const Gemm product{[&](Range i, Range k, float* buffer) {
+                       return block_of(Matrix::of(call.operand(1), c.rows), i, k, buffer);
+                     },
+                     [&](Range k, Range j, float* panel) { c.read_patches(k, j, panel, kPanel); },
+                     [&](Range i, Range j, Strided sums) {
+                       c.for_each_image(j, i.start, [&](float* out, int64_t column, int64_t count) {
+                         copy_block(sums.from(0, column), i.size, count, out, c.output.plane);
+                       });
+                     }};
   for_each_region(
       call, 1, c.output.channels, c.columns, c.rows, 1,
       [&](int64_t, Range rows, Range columns) { multiply(product, rows, columns, c.rows); });
@@ -305,7 +327,7 @@ void forward(const KernelCall& call) {
 
 // (grad, weight) -> the input's gradient. Patches overlap, so a task has whole planes to itself.
 void input_gradient(const KernelCall& call) {
-  if (winograd::input_gradient(call)) return;
+  if (multiply_planes(call, true) || winograd::input_gradient(call)) return;
   const Convolution c(call, call.result(0), call.operand(1), call.operand(0));
   const int64_t threads = threads_for(call, c.rows * c.columns * c.output.channels);
   const int64_t batches = std::clamp<int64_t>(c.columns / (4 * kPanel), 1, c.input.count);
@@ -317,14 +339,14 @@ void input_gradient(const KernelCall& call) {
       std::fill_n(c.input.at(image, channels.start), channels.size * c.input.plane, 0.0F);
     }
     multiply({[&](Range i, Range k, float* buffer) {
-                return block_of({c.weight.data, 1, c.rows}, i, k, buffer);
+                return block_of(Matrix::of(call.operand(1), c.rows).transposed(), i, k, buffer);
               },
               [&](Range k, Range j, float* panel) {
                 c.for_each_image(j, k.start, [&](const float* grad, int64_t column, int64_t count) {
                   copy_block({grad, c.output.plane, 1}, k.size, count, panel + column, kPanel);
                 });
               },
-              [&](Range i, Range j, const float* panel) { c.add_patches(i, j, panel, channels); }},
+              [&](Range i, Range j, Strided sums) { c.add_patches(i, j, sums.data, channels); }},
              {channels.start * c.weight.plane, channels.size * c.weight.plane},
              {images.start * c.pixels, images.size * c.pixels}, c.output.channels);
   });
@@ -334,7 +356,7 @@ void input_gradient(const KernelCall& call) {
 void weight_gradient(const KernelCall& call) {
   if (winograd::weight_gradient(call)) return;
   const Convolution c(call, call.operand(0), call.result(0), call.operand(1));
-  const Matmul product{
+  const Gemm product{
       [&](Range i, Range k, float* buffer) {
         c.read_patches(i, k, buffer, kBufferRow);
         return Strided{buffer, kBufferRow, 1};
@@ -345,8 +367,8 @@ void weight_gradient(const KernelCall& call) {
           copy_block({grad, 1, c.output.plane}, count, j.size, panel + row * kPanel, kPanel);
         });
       },
-      [&](Range i, Range j, const float* panel) {
-        copy_block({panel, 1, kPanel}, j.size, i.size, c.weight.data + j.start * c.rows + i.start,
+      [&](Range i, Range j, Strided sums) {
+        copy_block(sums.transposed(), j.size, i.size, c.weight.data + j.start * c.rows + i.start,
                    c.rows);
       }};
   for_each_region(
@@ -356,9 +378,9 @@ void weight_gradient(const KernelCall& call) {
 
 }  // namespace
 
-const Kernel kConvolution{"torch_pjrt.convolution", {f32(), f32()}, {f32()}, forward};
+const Kernel kConvolution{"torch_pjrt.convolution", {f32(), any()}, {f32()}, forward};
 const Kernel kConvolutionInputGradient{
-    "torch_pjrt.convolution_input_gradient", {f32(), f32()}, {f32()}, input_gradient};
+    "torch_pjrt.convolution_input_gradient", {f32(), any()}, {f32()}, input_gradient};
 const Kernel kConvolutionWeightGradient{
     "torch_pjrt.convolution_weight_gradient", {f32(), f32()}, {f32()}, weight_gradient};
 

@@ -1,218 +1,159 @@
 #include "cpu/gemm.h"
 
 #include <array>
-#include <cstdlib>
+#include <cstring>
 #include <memory>
 
 namespace torch_pjrt::cpu {
 namespace {
 
-// The sums that wait for further depth stay in the second-level cache with the panel.
+// The right operand is packed again for every so many rows whose sums wait in a buffer.
 constexpr int64_t kMostRows = 24 * kBlockRows;
 
-constexpr int64_t kLine = 64 / sizeof(float);
-constexpr int64_t kTermsPerFetch = 4;
-// A panel is larger than the first-level cache, so it is fetched this far ahead.
-constexpr int64_t kTermsAhead = 8;
+int64_t terms_in(Range depth, bool in_pairs) {
+  return in_pairs ? parts_in(depth.size, 2) : depth.size;
+}
 
-using Eight = float __attribute__((vector_size(32), aligned(4)));
-using Sixteen = float __attribute__((vector_size(64), aligned(4)));
+// Columns that are packed at once. They stay in the second-level cache while all the rows pass.
+class Strip {
+ public:
+  Strip(const Gemm& product, Range rows, Range columns, int64_t depth)
+      : product_(product),
+        rows_(rows),
+        columns_(columns),
+        depth_(depth),
+        layers_(parts_in(terms_in({0, depth}, product.in_pairs),
+                         columns.size > kPanel ? kBlockDepth / 2 : kBlockDepth)),
+        blocks_(parts_in(rows.size, kBlockRows)) {}
 
-struct alignas(64) Buffers {
-  std::array<float, kBlockRows * kBufferRow> left;
-  std::array<float, kBlockDepth * kPanel> right;
-  std::array<float, kMostRows * kPanel> sums;
-};
-
-// Rows past the last repeat it, and are not stored.
-template <typename Vector, int kVectors>
-[[gnu::always_inline]] inline void multiply_tile(const Block& block, int64_t row, int64_t column) {
-  constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
-  float* const out = block.sums + row * block.sums_row + column;
-  const float* lefts[kTileRows];
-  Vector sums[kTileRows][kVectors];
-#pragma GCC unroll 6
-  for (int i = 0; i < kTileRows; ++i) {
-    lefts[i] = block.left.data + std::min(row + i, block.rows - 1) * block.left.row;
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
-  }
-  const float* right = block.right + column;
-  const int64_t step = block.left.column;
-  int64_t at = 0;
-  const auto add_term = [&]() __attribute__((always_inline)) {
-#pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; ++i) {
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) {
-        sums[i][j] += lefts[i][at] * *reinterpret_cast<const Vector*>(right + j * kLanes);
+  void compute() const {
+    for (int64_t layer = 0; layer < layers_; ++layer) {
+      product_.pack_right(layer_at(layer), columns_, buffers_.right.data());
+      for (int64_t block = 0; block < blocks_; ++block) {
+        list_prefetches(layer, block);
+        multiply_rows(layer, block_at(block));
       }
     }
-    for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
-      __builtin_prefetch(right + kTermsAhead * kPanel + j);
-    right += kPanel;
+  }
+
+ private:
+  struct alignas(64) Buffers {
+    std::array<float, kBlockRows * kBufferRow> left;
+    std::array<float, kMostPanels * kBlockDepth / 2 * kPanel> right;
+    std::array<float, kMostPanels * kMostRows * kPanel> sums;
+    PrefetchList prefetches;
   };
-  const auto add_terms_fetching = [&](const float* line) __attribute__((always_inline)) {
-    __builtin_prefetch(line, 0, 2);
-#pragma GCC unroll 1
-    for (const int64_t end = at + kTermsPerFetch * step; at != end; at += step) add_term();
-  };
-  const int64_t rows = std::min(kTileRows, block.rows - row);
-  if (block.prefetches != nullptr) {
-    constexpr int64_t kLines = kVectors * kLanes / kLine;
-    int64_t fetches = block.depth / kTermsPerFetch;
 
-    for (int64_t i = 0; i < rows * kLines && fetches > 0; ++i, --fetches)
-      add_terms_fetching(out + i / kLines * block.sums_row + i % kLines * kLine);
-    for (const float* line : block.prefetches->take(fetches)) add_terms_fetching(line);
+  static Buffers& own_buffers() {
+    thread_local const auto buffers = std::make_unique<Buffers>();
+    return *buffers;
   }
-  for (const int64_t end = block.depth * step; at != end; at += step) add_term();
-#pragma GCC unroll 6
-  for (int i = 0; i < kTileRows; ++i) {
-    if (i == rows) break;
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      Vector& sum = *reinterpret_cast<Vector*>(out + i * block.sums_row + j * kLanes);
-      sum = block.is_first ? sums[i][j] : sum + sums[i][j];
-    }
-  }
-}
 
-TORCH_PJRT_VECTORIZED void multiply_narrow(const Block& block) {
-  for (int64_t row = 0; row < block.rows; row += kTileRows) {
-    for (int64_t column = 0; column < block.columns; column += 16)
-      multiply_tile<Eight, 2>(block, row, column);
+  Range layer_at(int64_t index) const { return Range::part(index, layers_, depth_, 16); }
+  Range block_at(int64_t index) const {
+    const int64_t start = rows_.start + index * kBlockRows;
+    return {start, std::min(kBlockRows, rows_.end() - start)};
   }
-}
 
-#ifdef __x86_64__
-[[gnu::target("avx512f")]] void multiply_wide(const Block& block) {
-  for (int64_t row = 0; row < block.rows; row += kTileRows) {
-    if (block.columns > 32) {
-      multiply_tile<Sixteen, 4>(block, row, 0);
-    } else if (block.columns > 16) {
-      multiply_tile<Sixteen, 2>(block, row, 0);
+  // The next block of the left operand, and a share of the next layer of the right one.
+  void list_prefetches(int64_t layer, int64_t block) const {
+    PrefetchList& list = buffers_.prefetches;
+    list.clear();
+    if (!product_.operands) return;
+    const Range next = layer_at(layer + 1);
+    const Range rows = block_at((block + 1) % blocks_);
+    const Range inner = block + 1 < blocks_ ? layer_at(layer) : next;
+    list.add(product_.operands->first.from(rows.start, inner.start), rows.size, inner.size);
+    const Matrix right = product_.operands->second.from(next.start, columns_.start);
+    if (right.column == 1) {
+      const Range share = Range::part(block, blocks_, next.size);
+      list.add(right.from(share.start, 0), share.size, columns_.size);
     } else {
-      multiply_tile<Sixteen, 1>(block, row, 0);
+      const Range share = Range::part(block, blocks_, columns_.size);
+      list.add(right.from(0, share.start), next.size, share.size);
     }
   }
-}
-#endif
 
-[[gnu::always_inline]] inline void transpose_eight(const float* from, int64_t from_row, float* to,
-                                                   int64_t to_row) {
-  Eight a[8];
-  Eight b[8];
-  for (int i = 0; i < 8; ++i) a[i] = *reinterpret_cast<const Eight*>(from + i * from_row);
-  for (int i = 0; i < 8; i += 2) {
-    b[i] = __builtin_shufflevector(a[i], a[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-    b[i + 1] = __builtin_shufflevector(a[i], a[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-  }
-  for (int i = 0; i < 8; i += 4) {
-    for (int j = 0; j < 2; ++j) {
-      a[i + 2 * j] = __builtin_shufflevector(b[i + j], b[i + j + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-      a[i + 2 * j + 1] =
-          __builtin_shufflevector(b[i + j], b[i + j + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-  }
-  for (int i = 0; i < 4; ++i) {
-    *reinterpret_cast<Eight*>(to + i * to_row) =
-        __builtin_shufflevector(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-    *reinterpret_cast<Eight*>(to + (i + 4) * to_row) =
-        __builtin_shufflevector(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-  }
-}
-
-TORCH_PJRT_VECTORIZED void copy_by_eights(Strided from, int64_t rows, int64_t columns, float* to,
-                                          int64_t to_row) {
-  const int64_t whole_columns = columns / 8 * 8;
-  const int64_t whole_rows = from.column == 1 ? rows : rows / 8 * 8;
-  if (from.column == 1) {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < whole_columns; j += 8) {
-        *reinterpret_cast<Eight*>(to + i * to_row + j) =
-            *reinterpret_cast<const Eight*>(from.data + i * from.row + j);
+  void multiply_rows(int64_t layer, Range rows) const {
+    const Range inner = layer_at(layer);
+    Block block{.left = product_.left(rows, inner, buffers_.left.data()),
+                .rows = rows.size,
+                .depth = terms_in(inner, product_.in_pairs),
+                .is_first = layer == 0,
+                .prefetches = product_.operands ? &buffers_.prefetches : nullptr,
+                .in_pairs = product_.in_pairs};
+    for (int64_t column = 0; column < columns_.size; column += kPanel) {
+      const Range columns{columns_.start + column, std::min(kPanel, columns_.size - column)};
+      block.right = buffers_.right.data() + column * block.depth;
+      block.columns = columns.size;
+      if (product_.result != nullptr && columns.size % 16 == 0) {
+        block.sums_row = product_.result_row;
+        block.sums = product_.result + rows.start * block.sums_row + columns.start;
+      } else {
+        const int64_t waiting = column * kMostRows + (rows.start - rows_.start) * kPanel;
+        block.sums_row = kPanel;
+        block.sums = buffers_.sums.data() + (layers_ == 1 ? 0 : waiting);
       }
-    }
-  } else if (to_row == kPanel) {  // Whichever side is the large one is passed through in order.
-    for (int64_t j = 0; j < whole_columns; j += 8) {
-      for (int64_t i = 0; i < whole_rows; i += 8)
-        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
-    }
-  } else {
-    for (int64_t i = 0; i < whole_rows; i += 8) {
-      for (int64_t j = 0; j < whole_columns; j += 8)
-        transpose_eight(from.from(i, j).data, from.column, to + i * to_row + j, to_row);
+      multiply_block(block);
+      if (layer == layers_ - 1) product_.store(rows, columns, {block.sums, block.sums_row, 1});
     }
   }
-  for (int64_t i = whole_columns == columns ? whole_rows : 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
-      to[i * to_row + j] = *from.from(i, j).data;
-  }
-}
 
-void multiply_panel(const Matmul& product, Range rows, Range columns, int64_t depth,
-                    Buffers& buffers) {
-  const int64_t layers = (depth + kBlockDepth - 1) / kBlockDepth;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const Range inner = Range::part(layer, layers, depth, 8);
-    product.pack_right(inner, columns, buffers.right.data());
-    for (int64_t row = 0; row < rows.size; row += kBlockRows) {
-      const Range some{rows.start + row, std::min(kBlockRows, rows.size - row)};
-      float* const sums = buffers.sums.data() + (layers == 1 ? 0 : row * kPanel);
-      multiply_block({product.left(some, inner, buffers.left.data()), buffers.right.data(), sums,
-                      some.size, columns.size, inner.size, layer == 0});
-      if (layer == layers - 1) product.store(some, columns, sums);
-    }
-  }
-}
+  const Gemm& product_;
+  Range rows_;
+  Range columns_;
+  int64_t depth_;
+  int64_t layers_;
+  int64_t blocks_;
+  Buffers& buffers_ = own_buffers();
+};
 
 }  // namespace
 
-void PrefetchList::add(Strided block, int64_t rows, int64_t columns) {
+void multiply(const Gemm& product, Range rows, Range columns, int64_t depth) {
+  const int64_t width = product.panels * kPanel;
+  const int64_t bands = parts_in(rows.size, kMostRows);
+  for (int64_t band = 0; band < bands; ++band) {
+    Range some = Range::part(band, bands, rows.size, kBlockRows);
+    some.start += rows.start;
+    for (int64_t column = columns.start; column < columns.end(); column += width)
+      Strip(product, some, {column, std::min(width, columns.end() - column)}, depth).compute();
+  }
+}
+
+Strided block_of(Matrix matrix, Range rows, Range depth, float* buffer, bool in_pairs) {
+  const Matrix block = matrix.from(rows.start, depth.start);
+  if (block.dtype == DType::kF32 && block.column <= kPanel) return block.as_floats();
   if (block.column != 1) {
-    block = block.transposed();
-    std::swap(rows, columns);
+    (in_pairs ? pair_rows : widen_block)(block.transposed(), depth.size, rows.size, buffer,
+                                         kBlockRows);
+    return {buffer, 1, kBlockRows};
   }
-  size_t next = lines_.size();
-  lines_.resize(next + rows * parts_in(columns, kLine));
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; j += kLine) lines_[next++] = block.data + i * block.row + j;
-  }
-}
-
-void multiply_block(const Block& block) {
-#ifdef __x86_64__
-  // ATen's switch, which lets a test reach the narrower code.
-  static const bool is_wide =
-      __builtin_cpu_supports("avx512f") && std::getenv("ATEN_CPU_CAPABILITY") == nullptr;
-  if (is_wide) {
-    multiply_wide(block);
-    return;
-  }
-#endif
-  multiply_narrow(block);
-}
-
-void multiply(const Matmul& product, Range rows, Range columns, int64_t depth) {
-  thread_local const auto buffers = std::make_unique<Buffers>();
-  for (int64_t row = rows.start; row < rows.end(); row += kMostRows) {
-    for (int64_t column = columns.start; column < columns.end(); column += kPanel) {
-      multiply_panel(product, {row, std::min(kMostRows, rows.end() - row)},
-                     {column, std::min(kPanel, columns.end() - column)}, depth, *buffers);
+  if (!in_pairs) {
+    widen_block(block, rows.size, depth.size, buffer, kBufferRow);
+  } else if (block.row % 2 == 0 && depth.size % 2 == 0) {
+    return {block.as_floats().data, block.row / 2, 1};
+  } else {
+    for (int64_t i = 0; i < rows.size; ++i) {
+      buffer[i * kBufferRow + depth.size / 2] = 0;
+      std::memcpy(buffer + i * kBufferRow, block.from(i, 0).data, 2 * depth.size);
     }
   }
+  return {buffer, kBufferRow, 1};
 }
 
-void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
-  copy_by_eights(from, rows, columns, to, to_row);
-}
-
-Strided block_of(Strided matrix, Range rows, Range depth, float* buffer) {
-  const Strided block = matrix.from(rows.start, depth.start);
-  if (matrix.column <= kPanel) return block;
-  copy_block(block.transposed(), depth.size, rows.size, buffer, kBlockRows);
-  return {buffer, 1, kBlockRows};
+// Either way, the operand is read in the order in which it lies.
+void pack_panels(Matrix matrix, Range depth, Range columns, float* panels, bool in_pairs) {
+  const int64_t at_once = matrix.column == 1 ? 8 : depth.size;
+  for (int64_t k = 0; k < depth.size; k += at_once) {
+    for (int64_t j = 0; j < columns.size; j += kPanel) {
+      float* const to =
+          panels + j * terms_in(depth, in_pairs) + terms_in({0, k}, in_pairs) * kPanel;
+      (in_pairs ? pair_rows : widen_block)(matrix.from(depth.start + k, columns.start + j),
+                                           std::min(at_once, depth.size - k),
+                                           std::min(kPanel, columns.size - j), to, kPanel);
+    }
+  }
 }
 
 void for_each_region(const KernelCall& call, int64_t batch, int64_t rows, int64_t columns,

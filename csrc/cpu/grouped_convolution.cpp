@@ -14,9 +14,9 @@ namespace {
 // Two operands and a result. The configuration is the groups, strides, padding and dilation.
 struct GroupedConvolution {
   explicit GroupedConvolution(const KernelCall& call)
-      : first(float_tensor(call.operand(0))),
-        second(float_tensor(call.operand(1))),
-        result(float_tensor(call.result(0))),
+      : first(tensor_of(call.operand(0))),
+        second(tensor_of(call.operand(1))),
+        result(tensor_of(call.result(0))),
         parts(std::min(call.threads.size(), first.size(0))),
         config(call.config.data(), call.config.size()) {}
 

@@ -30,16 +30,25 @@ void check_arrays(const Kernel& kernel, const char* role, std::span<const ArrayS
 
 }  // namespace
 
-hlo::Ops Kernel::lower(const hlo::Ops& arrays, Dims config, std::vector<Type> types,
+hlo::Ops Kernel::lower(const hlo::Ops& arrays, const Dims& config, std::vector<Type> types,
                        int64_t workspace_bytes) const {
   std::vector<Type> given;
   for (hlo::Op array : arrays) given.push_back(array.type());
   check_arrays(*this, "operand", operands, given);
   check_arrays(*this, "result", results, types);
-  hlo::CustomCall call{name, std::move(config), std::move(types)};
+  // XLA would compute an array once more for each shape in which it is read. So it is passed as it
+  // was made, and the shape that the kernel is to see goes before the configuration.
+  hlo::Ops passed;
+  Dims shapes;
+  for (hlo::Op array : arrays) {
+    const bool is_overwritten = std::ssize(passed) < in_place;
+    passed.push_back(is_overwritten ? array : hlo::before_reshape(array));
+    shapes = joined(joined(std::move(shapes), {array.rank()}), array.dims());
+  }
+  hlo::CustomCall call{name, joined(std::move(shapes), config), std::move(types)};
   for (int i = 0; i < in_place; ++i) call.operand_to_result_aliases.emplace_back(i, i);
   call.workspace_bytes = workspace_bytes;
-  return custom_call(arrays, call);
+  return custom_call(passed, call);
 }
 
 void Kernel::operator()(const KernelCall& call) const {

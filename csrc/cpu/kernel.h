@@ -46,10 +46,11 @@ struct ArraySpec {
 };
 
 constexpr ArraySpec f32(std::optional<int64_t> rank = std::nullopt) { return {DType::kF32, rank}; }
+constexpr ArraySpec any(std::optional<int64_t> rank = std::nullopt) { return {std::nullopt, rank}; }
 
 struct Kernel {
   // Writes a call into the operands' function. `workspace_bytes` is what it allocates for itself.
-  hlo::Ops lower(const hlo::Ops& arrays, Dims config, std::vector<Type> types,
+  hlo::Ops lower(const hlo::Ops& arrays, const Dims& config, std::vector<Type> types,
                  int64_t workspace_bytes = 0) const;
   // Checks the call, and runs it.
   void operator()(const KernelCall& call) const;

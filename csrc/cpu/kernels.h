@@ -6,11 +6,16 @@
 namespace torch_pjrt::cpu {
 
 extern const Kernel kAdam;
+extern const Kernel kAddRows;
+extern const Kernel kAtenMatmul;
 extern const Kernel kAttention;
 extern const Kernel kAttentionBackward;
 extern const Kernel kConvolution;
 extern const Kernel kConvolutionInputGradient;
 extern const Kernel kConvolutionWeightGradient;
+extern const Kernel kDepthwiseConvolution;
+extern const Kernel kDepthwiseConvolutionInputGradient;
+extern const Kernel kDepthwiseConvolutionWeightGradient;
 extern const Kernel kGradientSums;
 extern const Kernel kGroupedConvolution;
 extern const Kernel kGroupedConvolutionInputGradient;
@@ -21,12 +26,18 @@ extern const Kernel kMatmul;
 extern const Kernel kMaxPool;
 extern const Kernel kMaximum;
 extern const Kernel kMoments;
+extern const Kernel kRecur;
+extern const Kernel kRecurBackward;
 extern const Kernel kScan;
 extern const Kernel kSoftmax;
 extern const Kernel kSoftmaxBackward;
+extern const Kernel kSort;
 extern const Kernel kSum;
-extern const Kernel kThinMatmul;
+extern const Kernel kThinAttention;
 extern const Kernel kUnpool;
+
+// With fewer rows, columns or queries, a product is nearly one with a vector.
+constexpr int64_t kSmallestWideSide = 4;
 
 // The most taps times pixels for which a convolution keeps a table of the padding.
 constexpr int64_t kLargestPaddingTable = int64_t{1} << 20;

@@ -37,6 +37,17 @@ inline float* floats(const Array& array) { return static_cast<float*>(array.data
   return x < -87.3F ? 0 : bounded;
 }
 
+[[gnu::always_inline]] inline float logistic(float x) { return 1 / (1 + exponential(-x)); }
+
+// Near zero by its series, since the difference would lose digits.
+[[gnu::always_inline]] inline float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  const float series =
+      (((square * (62.0F / 2835) - 17.0F / 315) * square + 2.0F / 15) * square - 1.0F / 3) * square;
+  const float far = 1 - 2 / (exponential(2 * x) + 1);
+  return square < 0.0625F ? x + x * series : far;
+}
+
 // In blocks, so that a long sum loses little.
 template <typename Term>
 [[gnu::always_inline]] inline double sum_over(int64_t count, const Term& term) {

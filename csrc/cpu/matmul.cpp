@@ -1,149 +1,129 @@
-// Batched float32 matmul.
+// Batched matmul of float32, half types, or either with int8 weights. Sums are float32.
 #include <array>
-#include <memory>
+#include <vector>
 
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
+#include "cpu/matvec.h"
+#include "cpu/vectors.h"
 
 namespace torch_pjrt::cpu {
 namespace {
 
-// So much of the right operand is packed at once. It stays in the second-level cache.
-constexpr int64_t kLayerDepth = 256;
-constexpr int64_t kPanelsAtOnce = 4;
-
-// One region of one product. The sums build up in the result itself.
-class RegionMatmul {
+// The arguments of a call, perhaps as the transposed product of the transposed operands.
+class Product {
  public:
-  RegionMatmul(Strided left, Strided right, float* result, int64_t result_row, Range rows,
-               Range columns)
-      : left_(left),
-        right_(right),
-        result_(result),
-        result_row_(result_row),
-        rows_(rows),
-        columns_(columns) {}
-
-  void compute(int64_t depth) {
-    const int64_t layers = parts_in(depth, kLayerDepth);
-    const int64_t blocks = parts_in(rows_.size, kBlockRows);
-    const auto layer_at = [&](int64_t index) { return Range::part(index, layers, depth, 8); };
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      const Range inner = layer_at(layer);
-      const Range next = layer_at(layer + 1);
-      pack_right(inner);
-      for (int64_t block = 0; block < blocks; ++block) {
-        scratch_.prefetches.clear();
-        const Range later_rows = block_at((block + 1) % blocks);
-        const Range later = block + 1 < blocks ? inner : next;
-        scratch_.prefetches.add(left_.from(later_rows.start, later.start), later_rows.size,
-                                later.size);
-        prefetch_right(next, block, blocks);
-        multiply_rows(block_at(block), inner);
-      }
-    }
+  explicit Product(const KernelCall& call)
+      : batch(call.result(0).dims[0]),
+        rows(call.result(0).dims[1]),
+        columns(call.result(0).dims[2]),
+        depth(call.operand(0).dims[call.config[0] != 0 ? 1 : 2]),
+        call_(call) {
+    if (call.operands.size() < 3) return;
+    bias_.resize(columns);
+    widen_block(Matrix::of(call.operand(2), columns), 1, columns, bias_.data(), columns);
   }
+
+  void transpose() {
+    is_transposed_ = true;
+    std::swap(rows, columns);
+  }
+
+  Matrix left(int64_t index) const {
+    return is_transposed_ ? given(1, index).transposed() : given(0, index);
+  }
+  Matrix right(int64_t index) const {
+    return is_transposed_ ? given(0, index).transposed() : given(1, index);
+  }
+
+  // Null unless sums can build up there.
+  float* result(int64_t index) const {
+    if (is_transposed_ || call_.result(0).dtype != DType::kF32) return nullptr;
+    return floats(call_.result(0)) + index * rows * columns;
+  }
+
+  void store(int64_t index, Range i, Range j, Strided sums) const {
+    if (is_transposed_) {
+      std::swap(i, j);
+      sums = sums.transposed();
+    }
+    const int64_t width = call_.result(0).dims[2];
+    store_block(sums, i.size, j.size, bias_.empty() ? nullptr : &bias_[j.start], call_.result(0),
+                index * rows * columns + i.start * width + j.start, width);
+  }
+
+  int64_t batch;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
 
  private:
-  struct alignas(64) Scratch {
-    std::array<float, kBlockRows * kLayerDepth> left;
-    std::array<std::array<float, kLayerDepth * kPanel>, kPanelsAtOnce> right;
-    std::array<float, kBlockRows * kPanel> edge;
-    PrefetchList prefetches;
-  };
-
-  static Scratch& own_scratch() {
-    thread_local const auto scratch = std::make_unique<Scratch>();
-    return *scratch;
+  Matrix given(size_t operand, int64_t index) const {
+    const Array& array = call_.operand(operand);
+    const Matrix matrix =
+        Matrix::of(array, array.dims[2]).from(index % array.dims[0] * array.dims[1], 0);
+    return call_.config[operand] != 0 ? matrix.transposed() : matrix;
   }
 
-  Range block_at(int64_t index) const {
-    const int64_t start = rows_.start + index * kBlockRows;
-    return {start, std::min(kBlockRows, rows_.end() - start)};
-  }
-  int64_t panels() const { return parts_in(columns_.size, kPanel); }
-  Range panel_at(int64_t index) const {
-    const int64_t start = columns_.start + index * kPanel;
-    return {start, std::min(kPanel, columns_.end() - start)};
-  }
-
-  // Either way, the operand is read in the order in which it lies.
-  void pack_right(Range inner) const {
-    const int64_t at_once = right_.column == 1 ? 8 : inner.size;
-    for (int64_t k = 0; k < inner.size; k += at_once) {
-      for (int64_t i = 0; i < panels(); ++i) {
-        copy_block(right_.from(inner.start + k, panel_at(i).start),
-                   std::min(at_once, inner.size - k), panel_at(i).size,
-                   &scratch_.right[i][k * kPanel], kPanel);
-      }
-    }
-  }
-
-  void prefetch_right(Range inner, int64_t part, int64_t parts) const {
-    const Strided first = right_.from(inner.start, columns_.start);
-    if (right_.column == 1) {
-      const Range share = Range::part(part, parts, inner.size);
-      scratch_.prefetches.add(first.from(share.start, 0), share.size, columns_.size);
-    } else {
-      const Range share = Range::part(part, parts, columns_.size);
-      scratch_.prefetches.add(first.from(0, share.start), inner.size, share.size);
-    }
-  }
-
-  void multiply_rows(Range rows, Range inner) const {
-    const Strided left = block_of(left_, rows, inner, scratch_.left.data());
-    const bool is_first = inner.start == 0;
-    for (int64_t i = 0; i < panels(); ++i) {
-      const Range columns = panel_at(i);
-      float* const out = result_ + rows.start * result_row_ + columns.start;
-      Block block{
-          left,        scratch_.right[i].data(), out, rows.size, columns.size, inner.size, is_first,
-          result_row_, &scratch_.prefetches};
-      if (columns.size == kPanel) {
-        multiply_block(block);
-        continue;
-      }
-      block.sums = scratch_.edge.data();
-      block.sums_row = kPanel;
-      if (!is_first) copy_block({out, result_row_, 1}, rows.size, columns.size, block.sums, kPanel);
-      multiply_block(block);
-      copy_block({block.sums, kPanel, 1}, rows.size, columns.size, out, result_row_);
-    }
-  }
-
-  Strided left_;
-  Strided right_;
-  float* result_;
-  int64_t result_row_;
-  Range rows_;
-  Range columns_;
-  Scratch& scratch_ = own_scratch();
+  const KernelCall& call_;
+  std::vector<float> bias_;
+  bool is_transposed_ = false;
 };
 
-Strided matrix_at(const Array& batch, int64_t index, bool transposed) {
-  const Strided matrix{
-      static_cast<const float*>(batch.data) + index * batch.dims[1] * batch.dims[2], batch.dims[2],
-      1};
-  return transposed ? matrix.transposed() : matrix;
+void multiply_wide(const KernelCall& call, const Product& p) {
+  const bool in_pairs = call.operand(0).dtype == DType::kBF16 &&
+                        call.operand(1).dtype == DType::kBF16 && has_bfloat16_pairs();
+  const auto multiply_region = [&](int64_t index, Range rows, Range columns) {
+    const Matrix left = p.left(index);
+    const Matrix right = p.right(index);
+    const auto block = [&](Range i, Range k, float* to) {
+      return block_of(left, i, k, to, in_pairs);
+    };
+    const auto pack = [&](Range k, Range j, float* to) { pack_panels(right, k, j, to, in_pairs); };
+    const auto store = [&](Range i, Range j, Strided sums) { p.store(index, i, j, sums); };
+    multiply({std::cref(block), std::cref(pack), std::cref(store), kMostPanels, in_pairs,
+              p.result(index), p.columns, std::pair(left, right)},
+             rows, columns, p.depth);
+  };
+  for_each_region(call, p.batch, p.rows, p.columns, p.depth, kMostPanels, multiply_region);
 }
 
-// (left, right) -> product, each [batch, row, column]. The configuration says which are transposed.
+// Each of a few rows by itself. A band of the right operand stays in the cache between them.
+void multiply_thin(const KernelCall& call, const Product& p) {
+  constexpr int64_t kCachedElements = int64_t{1} << 16;
+  const int64_t threads = threads_for(call, p.batch * p.depth * p.columns * kElementCost);
+  const bool is_cached = p.rows > 1 && p.right(0).row == 1;
+  const int64_t most = std::clamp<int64_t>(is_cached ? kCachedElements / p.depth : INT64_MAX, 16,
+                                           kMostMatvecColumns);
+  const int64_t bands = parts_in(parts_in(p.columns, most), threads) * threads;
+  for_each_task(call, threads, p.batch * bands, [&](int64_t task) {
+    const int64_t index = task / bands;
+    const Range band = Range::part(task % bands, bands, p.columns, 16);
+    alignas(64) std::array<float, kMostMatvecColumns> sums;
+    for (int64_t i = 0; i < p.rows && band.size > 0; ++i) {
+      multiply_vector(p.left(index).from(i, 0), p.right(index).from(0, band.start), p.depth,
+                      band.size, sums.data());
+      p.store(index, {i, 1}, band, {sums.data(), 1, 1});
+    }
+  });
+}
+
+// (left, right, a bias for each column) -> product, each [batch, row, column]. The configuration
+// says which are transposed. A batch of one serves for all.
 void matmul(const KernelCall& call) {
-  const Array result = call.result(0);
-  const int64_t width = result.dims[2];
-  const int64_t depth = call.operand(0).dims[call.config[0] != 0 ? 1 : 2];
-  for_each_region(call, result.dims[0], result.dims[1], width, depth, kPanelsAtOnce,
-                  [&](int64_t index, Range rows, Range columns) {
-                    const Strided left = matrix_at(call.operand(0), index, call.config[0] != 0);
-                    const Strided right = matrix_at(call.operand(1), index, call.config[1] != 0);
-                    float* const out =
-                        static_cast<float*>(result.data) + index * result.dims[1] * width;
-                    RegionMatmul(left, right, out, width, rows, columns).compute(depth);
-                  });
+  Product p(call);
+  if (std::min(p.rows, p.columns) < kSmallestWideSide) {
+    if (p.columns < p.rows) p.transpose();
+    return multiply_thin(call, p);
+  }
+  // The left operand is read where it lies. For few rows, that is better spent on the weights.
+  if (p.right(0).row == 1 && p.rows * (2 * p.depth + p.columns) < p.depth * p.columns)
+    p.transpose();
+  multiply_wide(call, p);
 }
 
 }  // namespace
 
-const Kernel kMatmul{"torch_pjrt.matmul", {f32(3), f32(3)}, {f32(3)}, matmul};
+const Kernel kMatmul{"torch_pjrt.matmul", {any(3), any(3), {{}, 1, true}}, {any(3)}, matmul};
 
 }  // namespace torch_pjrt::cpu

@@ -170,10 +170,18 @@ TORCH_PJRT_WIDELY_VECTORIZED void find_gradient_sums(const KernelCall& call, Ran
   const float* const x = floats(call.operand(1));
   for (int64_t channel = channels.start; channel < channels.end(); ++channel) {
     const float mean = floats(call.operand(2))[channel];
-    floats(call.result(0))[channel] =
-        static_cast<float>(sum_over_channel(dims, channel, [&](int64_t i) { return grad[i]; }));
-    floats(call.result(1))[channel] = static_cast<float>(
-        sum_over_channel(dims, channel, [&](int64_t i) { return grad[i] * (x[i] - mean); }));
+    double total = 0;
+    double moment = 0;
+    for (int64_t sample = 0; sample < dims[0]; ++sample) {
+      const int64_t first = (sample * dims[1] + channel) * dims[2];
+#pragma omp simd reduction(+ : total, moment)
+      for (int64_t i = first; i < first + dims[2]; ++i) {
+        total += grad[i];
+        moment += grad[i] * (x[i] - mean);
+      }
+    }
+    floats(call.result(0))[channel] = static_cast<float>(total);
+    floats(call.result(1))[channel] = static_cast<float>(moment);
   }
 }
 

@@ -15,8 +15,8 @@ constexpr int64_t kElementsPerThread = int64_t{1} << 18;
 // (array) -> its reduction, with the reduced axes kept. The configuration is those axes.
 template <bool kMaximum>
 void reduce(const KernelCall& call) {
-  const at::Tensor input = float_tensor(call.operand(0));
-  const at::Tensor result = float_tensor(call.result(0));
+  const at::Tensor input = tensor_of(call.operand(0));
+  const at::Tensor result = tensor_of(call.result(0));
   const c10::IntArrayRef axes(call.config.data(), call.config.size());
   const std::span<const int64_t> dims = call.result(0).dims;
   const int64_t widest = std::ranges::max_element(dims) - dims.begin();

@@ -31,8 +31,14 @@ void run_from_ffi(const pjrt::FfiCall& call) {
     const pjrt::FfiArray array = i < operands ? call.operand(i) : call.result(i - operands);
     arrays.at(i) = {array.data, array.dtype, array.dims};
   }
+  // Kernel::lower has put the operands' shapes first.
+  std::span<const int64_t> config = call.config();
+  for (Array& operand : std::span(arrays).first(operands)) {
+    operand.dims = config.subspan(1, config[0]);
+    config = config.subspan(1 + config[0]);
+  }
   const std::span all = std::span(arrays).first(count);
-  kKernel({all.first(operands), all.subspan(operands), call.config(), XlaThreads(call)});
+  kKernel({all.first(operands), all.subspan(operands), config, XlaThreads(call)});
 }
 
 template <const Kernel&... kKernels>
@@ -43,11 +49,13 @@ void register_each(const pjrt::Client& client) {
 }  // namespace
 
 void register_kernels(const pjrt::Client& client) {
-  register_each<kAdam, kAttention, kAttentionBackward, kConvolution, kConvolutionInputGradient,
-                kConvolutionWeightGradient, kGradientSums, kGroupedConvolution,
-                kGroupedConvolutionInputGradient, kGroupedConvolutionWeightGradient, kLayerNorm,
-                kLayerNormBackward, kMatmul, kMaxPool, kMaximum, kMoments, kScan, kSoftmax,
-                kSoftmaxBackward, kSum, kThinMatmul, kUnpool>(client);
+  register_each<kAdam, kAddRows, kAtenMatmul, kAttention, kAttentionBackward, kConvolution,
+                kConvolutionInputGradient, kConvolutionWeightGradient, kDepthwiseConvolution,
+                kDepthwiseConvolutionInputGradient, kDepthwiseConvolutionWeightGradient,
+                kGradientSums, kGroupedConvolution, kGroupedConvolutionInputGradient,
+                kGroupedConvolutionWeightGradient, kLayerNorm, kLayerNormBackward, kMatmul,
+                kMaxPool, kMaximum, kMoments, kRecur, kRecurBackward, kScan, kSoftmax,
+                kSoftmaxBackward, kSort, kSum, kThinAttention, kUnpool>(client);
 }
 
 }  // namespace torch_pjrt::cpu

@@ -6,7 +6,9 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/elements.h"
 #include "cpu/gemm.h"
+#include "cpu/vectors.h"
 
 namespace torch_pjrt::cpu::winograd {
 namespace {
@@ -296,15 +298,19 @@ int64_t threads_for_images(const KernelCall& call, const Images& input, const Im
 
 // Whether a filter has both taps that are zero and others. The transforms mix the taps, so their
 // rounding would let a masked pixel through.
-TORCH_PJRT_WIDELY_VECTORIZED bool has_masked_filter(const Array& weight) {
-  const float* const taps = floats(weight);
+bool has_masked_filter(const Array& weight) {
   const int64_t count = weight.dims[0] * weight.dims[1] * kTaps;
-  int has_zero = 0;
-  for (int64_t i = 0; i < count; ++i) has_zero |= static_cast<int>(taps[i] == 0);
-  for (int64_t i = 0; has_zero != 0 && i < count; i += kTaps) {
-    if (std::count(taps + i, taps + i + kTaps, 0.0F) % kTaps != 0) return true;
-  }
-  return false;
+  bool has = false;
+  with_elements(weight.data, weight.dtype, [&](const auto* taps) {
+    const auto is_zero = [](auto tap) { return widen(tap) == 0; };
+    with_widest_vectors([&]<int> {
+      int has_zero = 0;
+      for (int64_t i = 0; i < count; ++i) has_zero |= static_cast<int>(is_zero(taps[i]));
+      for (int64_t i = 0; has_zero != 0 && !has && i < count; i += kTaps)
+        has = std::count_if(taps + i, taps + i + kTaps, is_zero) % kTaps != 0;
+    });
+  });
+  return has;
 }
 
 // Backwards, the weights are turned around, and their outputs are the inputs.
@@ -313,7 +319,7 @@ bool convolve(const KernelCall& call, bool is_backwards) {
     return false;
   const Images input(call.operand(0));
   const Images output(call.result(0));
-  const float* const weight = floats(call.operand(1));
+  const Matrix weight = Matrix::of(call.operand(1), call.operand(1).dims[1] * kTaps);
   const int64_t top = is_backwards ? 2 - call.config[3] : call.config[3];
   const int64_t left = is_backwards ? 2 - call.config[4] : call.config[4];
   const std::vector<Region> regions = regions_of(output);
@@ -331,14 +337,13 @@ bool convolve(const KernelCall& call, bool is_backwards) {
           pixels.load();
           if (is_backwards) {
             for (int64_t i = 0; i < ins.size; ++i) {
-              copy_block(
-                  {weight + ((ins.start + i) * output.channels + outs.start) * kTaps, 1, kTaps},
-                  kTaps, outs.size, buffers.weights[i * kTaps].data(), kPanel);
+              const Matrix filters{weight.from(ins.start + i, outs.start * kTaps).data,
+                                   weight.dtype, 1, kTaps};
+              widen_block(filters, kTaps, outs.size, buffers.weights[i * kTaps].data(), kPanel);
             }
           } else {
-            copy_block({weight + (outs.start * input.channels + ins.start) * kTaps, 1,
-                        input.channels * kTaps},
-                       ins.size * kTaps, outs.size, buffers.weights[0].data(), kPanel);
+            widen_block(weight.from(outs.start, ins.start * kTaps).transposed(), ins.size * kTaps,
+                        outs.size, buffers.weights[0].data(), kPanel);
           }
           for (int line = 0; line < 4; ++line) {
             transform_input(pixels, region, line, buffers.left);

@@ -85,6 +85,18 @@ bool is_refused(const ops::Traits& traits, const ops::Signature& signature) {
          (traits.accepts && !traits.accepts(signature));
 }
 
+CallShapes with_new_results(const Arguments& arguments, const std::vector<Type>& types) {
+  CallShapes shapes;
+  shapes.arguments.resize(arguments.tensors.size());
+  for (const at::Tensor* each : arguments.tensors)
+    shapes.geometries.push_back(tensor::geometry_of(*each));
+  for (const Type& type : types) {
+    shapes.returns.emplace_back(shapes.geometries.size());
+    shapes.geometries.push_back(ir::Geometry::contiguous(type));
+  }
+  return shapes;
+}
+
 int64_t multiplications_in(const std::vector<ir::Geometry>& geometries) {
   std::vector<double> sizes = {1, 1, 1};
   for (const ir::Geometry& each : geometries)
@@ -195,7 +207,10 @@ CallPlan plan_lowering(const c10::OperatorHandle& op,
     if (is_refused(lowering.traits, bound.signature)) return {.runs_on_cpu = true};
     CallPlan plan;
     std::tie(plan.lowest_scalar, plan.highest_scalar) = range_of(bound.signature.common);
-    const CallShapes shapes = probe(op, values, &lowering.traits);
+    const CallShapes shapes =
+        lowering.traits.result_types
+            ? with_new_results(arguments, lowering.traits.result_types(bound.signature))
+            : probe(op, values, &lowering.traits);
     const std::vector<ir::Geometry>& geometries = shapes.geometries;
     plan_returns(shapes, plan);
     for (const std::optional<size_t>& tensor : plan.returns) {

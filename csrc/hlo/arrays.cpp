@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "hlo/elementwise.h"
 #include "hlo/guards.h"
+#include "hlo/loop_shape.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -77,35 +78,6 @@ std::string row_major_layout(const Type& type) {
 
 Op iota(Builder& builder, const Type& type, int64_t axis) {
   return builder.emit("stablehlo.iota", {}, type, str_cat("iota_dimension = ", axis, " : i64"));
-}
-
-Op reshape(Op x, const Dims& dims) {
-  if (x.dims() == dims) return x;
-  if (x.numel() != product(dims)) {
-    throw std::invalid_argument(
-        str_cat("cannot reshape [", join(x.dims()), "] to [", join(dims), "]"));
-  }
-  if (const std::optional<Origin> origin = x.origin(); origin && origin->permutation.empty())
-    return reshape(origin->source, dims);
-  const Op result = x.builder().emit("stablehlo.reshape", {x}, {x.dtype(), dims});
-  result.origin() = Origin{x};
-  return result;
-}
-
-Op flatten(Op x) { return reshape(x, {x.numel()}); }
-
-Op transpose(Op x, const Dims& permutation) {
-  if (std::ranges::is_sorted(permutation)) return x;
-  if (const std::optional<Origin> origin = x.origin(); origin && !origin->permutation.empty())
-    return transpose(origin->source, pick(origin->permutation, permutation));
-  const Dims dims = pick(x.dims(), permutation);
-  Dims moved = permutation;
-  std::erase_if(moved, [&](int64_t axis) { return x.dim(axis) == 1; });
-  if (std::ranges::is_sorted(moved)) return reshape(x, dims);
-  const Op result = x.builder().emit("stablehlo.transpose", {x}, {x.dtype(), dims},
-                                     "permutation = " + array_attribute(permutation));
-  result.origin() = Origin{x, permutation};
-  return result;
 }
 
 Op reverse(Op x, const Dims& axes) {
@@ -185,7 +157,7 @@ Op bitcast(Op x, DType dtype) {
   if (x.dtype() == dtype) return x;
   const int64_t from = size_of(x.dtype());
   const int64_t to = size_of(dtype);
-  if (from == to) return x.builder().emit("stablehlo.bitcast_convert", {x}, {dtype, x.dims()});
+  if (from == to) return emit_elementwise("stablehlo.bitcast_convert", {x}, dtype);
   x = bitcast(x, unsigned_of_size(from));
   const DType wide = unsigned_of_size(std::max(from, to));
   const int64_t parts = std::max(from, to) / std::min(from, to);
@@ -328,7 +300,7 @@ Ops custom_call(const Ops& operands, const CustomCall& call) {
                        call.results.size() == 1 ? "" : std::to_string(alias.second),
                        "], operand_index = ", alias.first, ", operand_tuple_indices = []>");
       });
-  return operands.at(0).builder().emit_many(
+  const Ops results = operands.at(0).builder().emit_many(
       "stablehlo.custom_call", operands, call.results,
       str_cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
               call.config.empty() ? "" : "config = " + array_attribute(call.config),
@@ -336,6 +308,8 @@ Ops custom_call(const Ops& operands, const CustomCall& call) {
               ", output_operand_aliases = [", aliases, "], operand_layouts = [",
               join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
               "], result_layouts = [", join(call.results, ", ", row_major_layout), "]"));
+  for (Op result : results) result.is_linear() = true;
+  return results;
 }
 
 }  // namespace torch_pjrt::hlo

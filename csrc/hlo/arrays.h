@@ -1,20 +1,17 @@
 // Operations that rearrange, index, reduce and contract arrays, named as in the StableHLO
-// specification. Those that would change nothing return their operand, and two reshapes or two
-// transposes become one.
+// specification. Those that would change nothing return their operand.
 #pragma once
 
 #include <functional>
 #include <utility>
 
 #include "hlo/broadcast.h"
+#include "hlo/reshape.h"
 
 namespace torch_pjrt::hlo {
 
 Op iota(Builder& builder, const Type& type, int64_t axis);
 
-Op reshape(Op x, const Dims& dims);
-Op flatten(Op x);
-Op transpose(Op x, const Dims& permutation);
 Op reverse(Op x, const Dims& axes);
 Op concatenate(const Ops& parts, int64_t axis);
 Op slice(Op x, const Dims& starts, const Dims& limits, Dims strides = {});

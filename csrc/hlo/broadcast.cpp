@@ -29,8 +29,11 @@ Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes) {
           str_cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
     }
   }
-  return x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
-                          "broadcast_dimensions = " + array_attribute(axes));
+  const Op result = x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
+                                     "broadcast_dimensions = " + array_attribute(axes));
+  result.origin() = Origin{Origin::kBroadcast, x};
+  result.is_linear() = x.numel() == 1;
+  return result;
 }
 
 Op broadcast_to(Op x, const Dims& dims) {

@@ -78,6 +78,8 @@ bool Op::is_constant() const { return builder().definitions_[id_].is_constant; }
 
 std::optional<Origin>& Op::origin() const { return builder().definitions_[id_].origin; }
 
+bool& Op::is_linear() const { return builder().definitions_[id_].is_linear; }
+
 Op Builder::define(const Type& type) {
   definitions_.push_back({.type = type});
   return {this, definitions_.size() - 1};
@@ -85,6 +87,7 @@ Op Builder::define(const Type& type) {
 
 Op Builder::parameter(const Type& type, std::optional<size_t> donated_to) {
   const Op op = define(type);
+  op.is_linear() = true;
   parameters_.push_back(declaration_of(op));
   if (donated_to) parameters_.back() += str_cat(" {tf.aliasing_output = ", *donated_to, " : i32}");
   return op;

@@ -37,6 +37,8 @@ class Op {
   // Whether it depends on no parameter and no barrier, so that the compiler can work it out.
   bool is_constant() const;
   std::optional<Origin>& origin() const;
+  // Whether its element `i` is worked out from element `i` of stored arrays, whatever its shape.
+  bool& is_linear() const;
   std::string name() const { return '%' + std::to_string(id_); }
 
  private:
@@ -46,10 +48,13 @@ class Op {
 
 using Ops = std::vector<Op>;
 
-// What a reshaped or transposed value was made from, so that a second such op can start there.
+// What a rearranged value was made from, so that a later op can start there.
 struct Origin {
+  enum Kind : uint8_t { kReshape, kTranspose, kBroadcast };
+
+  Kind kind;
   Op source;
-  // Empty for a reshape.
+  // Of a transpose.
   Dims permutation;
 };
 
@@ -91,6 +96,7 @@ class Builder {
   struct Definition {
     Type type;
     bool is_constant = false;
+    bool is_linear = false;
     std::optional<int64_t> integer;
     std::optional<Origin> origin;
   };

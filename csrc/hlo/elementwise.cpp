@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "hlo/broadcast.h"
 #include "hlo/guards.h"
+#include "hlo/loop_shape.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -35,14 +36,12 @@ Op compare(std::string_view direction, Term a, Term b) {
   // Without its type, a comparison of two constants is folded as if they had no sign.
   const char* type =
       is_signed_integer(left.dtype()) ? ", compare_type = #stablehlo<comparison_type SIGNED>" : "";
-  return left.builder().emit(
-      "stablehlo.compare", {left, right}, {DType::kBool, left.dims()},
+  return emit_elementwise(
+      "stablehlo.compare", {left, right}, DType::kBool,
       str_cat("comparison_direction = #stablehlo<comparison_direction ", direction, ">", type));
 }
 
-Op to_real(std::string_view name, Op x) {
-  return x.builder().emit(name, {x}, {real_of(x.dtype()), x.dims()});
-}
+Op to_real(std::string_view name, Op x) { return emit_elementwise(name, {x}, real_of(x.dtype())); }
 
 // XLA expands these into polynomials, or calls a library.
 bool is_elementary(std::string_view name) {
@@ -56,15 +55,18 @@ Op elementwise(std::string_view name, Ops operands) {
   Builder& builder = operands[0].builder();
   if (builder.target.portable && name.starts_with("chlo."))
     return builder.target.expand_chlo(name, operands);
-  if (!is_elementary(name)) return builder.emit(name, operands, operands[0].type());
+  if (!is_elementary(name)) return emit_elementwise(name, operands, operands[0].dtype());
   for (Op& operand : operands) operand = unknown_to_llvm(operand);
-  return rounded_once(builder.emit(name, operands, operands[0].type()));
+  return rounded_once(emit_elementwise(name, operands, operands[0].dtype()));
 }
 
 }  // namespace
 
 Op unary(std::string_view name, Op x) {
   const Op y = elementwise(name, {x});
+  // XLA takes these for cheap, and would call the C library again for each element of a broadcast.
+  if ((name == "stablehlo.sine" || name == "stablehlo.cosine") && x.numel() >= 64)
+    return materialized(y);
   if (name != "chlo.erf" || x.dtype() != DType::kF32) return y;
   // XLA's erf stops one unit short of 1, which gives gelu(-1e10) a value of -300.
   constexpr double kRoundsToOne = 3.8325;
@@ -111,10 +113,10 @@ Op operator>=(Term a, Term b) { return compare("GE", a, b); }
 Op select(Op condition, Term if_true, Term if_false) {
   const auto [yes, no] = align("select", if_true, if_false);
   const Dims dims = broadcast_dims(condition.dims(), yes.dims());
-  return yes.builder().emit(
+  return emit_elementwise(
       "stablehlo.select",
       {broadcast_to(condition, dims), broadcast_to(yes, dims), broadcast_to(no, dims)},
-      {yes.dtype(), dims});
+      yes.dtype());
 }
 
 Op maximum(Term a, Term b) { return binary("stablehlo.maximum", a, b); }
@@ -138,7 +140,7 @@ Op imag(Op x) { return to_real("stablehlo.imag", x); }
 Op complex(Op real_part, Op imaginary_part) {
   const auto [re, im] = align("complex", real_part, imaginary_part);
   const DType dtype = re.dtype() == DType::kF32 ? DType::kC64 : DType::kC128;
-  return re.builder().emit("stablehlo.complex", {re, im}, {dtype, re.dims()});
+  return emit_elementwise("stablehlo.complex", {re, im}, dtype);
 }
 
 Op conj(Op x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
@@ -153,7 +155,7 @@ Op convert(Op x, DType dtype) {
   if (is_float(x.dtype()) && is_integer(dtype) && dtype != DType::kI32 && size_of(dtype) < 8) {
     x = convert(x, DType::kI64);
   }
-  const Op converted = x.builder().emit("stablehlo.convert", {x}, {dtype, x.dims()});
+  const Op converted = emit_elementwise("stablehlo.convert", {x}, dtype);
   if (!kSaturates && is_float(x.dtype()) && is_signed_integer(dtype)) {
     const double limit = std::ldexp(1.0, static_cast<int>(8 * size_of(dtype)) - 1);
     return select(x < limit, converted, lowest(x.builder(), dtype));
@@ -161,7 +163,7 @@ Op convert(Op x, DType dtype) {
   return converted;
 }
 
-Op opaque(Op x) { return unary("stablehlo.optimization_barrier", x); }
+Op opaque(Op x) { return x.builder().emit("stablehlo.optimization_barrier", {x}, x.type()); }
 
 Op lowest(Builder& builder, DType dtype) {
   if (is_inexact(dtype)) return builder.real(-HUGE_VAL, dtype);

@@ -1,6 +1,7 @@
 #include "hlo/guards.h"
 
 #include "hlo/broadcast.h"
+#include "hlo/loop_shape.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -8,16 +9,11 @@ namespace {
 // The others are computed as one of these, and a conversion rounds them.
 bool is_native_float(DType dtype) { return dtype == DType::kF32 || dtype == DType::kF64; }
 
-// The operations of hlo/elementwise.h apply the guards, so these are written without them.
-Op unguarded(std::string_view name, const Ops& operands, DType dtype) {
-  return operands[0].builder().emit(name, operands, {dtype, operands[0].dims()});
-}
-
 }  // namespace
 
 Op rounded_once(Op x) {
   const Op zero = is_native_float(x.dtype()) ? x.builder().unknown_zero(x.dtype()) : Op();
-  return zero ? unguarded("stablehlo.add", {x, broadcast_to(zero, x.dims())}, x.dtype()) : x;
+  return zero ? emit_elementwise("stablehlo.add", {x, broadcast_to(zero, x.dims())}, x.dtype()) : x;
 }
 
 Op unfolded(Op x) { return x.is_constant() ? unknown_to_llvm(x) : x; }
@@ -25,22 +21,24 @@ Op unfolded(Op x) { return x.is_constant() ? unknown_to_llvm(x) : x; }
 Op unknown_to_llvm(Op x) {
   if (is_complex(x.dtype()) && x.builder().target.is_xla_cpu) {
     const auto part = [&](const char* name) {
-      return unknown_to_llvm(unguarded(name, {x}, real_of(x.dtype())));
+      return unknown_to_llvm(emit_elementwise(name, {x}, real_of(x.dtype())));
     };
-    return unguarded("stablehlo.complex", {part("stablehlo.real"), part("stablehlo.imag")},
-                     x.dtype());
+    return emit_elementwise("stablehlo.complex", {part("stablehlo.real"), part("stablehlo.imag")},
+                            x.dtype());
   }
   const DType bits = x.dtype() == DType::kF32 ? DType::kU32 : DType::kU64;
   const Op zero = is_native_float(x.dtype()) ? x.builder().unknown_zero(bits) : Op();
   if (!zero) return x;
-  const Op raw = unguarded("stablehlo.bitcast_convert", {x}, bits);
-  const Op hidden = unguarded("stablehlo.xor", {raw, broadcast_to(zero, x.dims())}, bits);
-  return unguarded("stablehlo.bitcast_convert", {hidden}, x.dtype());
+  const Op raw = emit_elementwise("stablehlo.bitcast_convert", {x}, bits);
+  const Op hidden = emit_elementwise("stablehlo.xor", {raw, broadcast_to(zero, x.dims())}, bits);
+  return emit_elementwise("stablehlo.bitcast_convert", {hidden}, x.dtype());
 }
 
 Op materialized(Op x) {
   if (!x.builder().target.is_xla_cpu || x.builder().is_in_region()) return x;
-  return unguarded("stablehlo.optimization_barrier", {x}, x.dtype());
+  const Op stored = x.builder().emit("stablehlo.optimization_barrier", {x}, x.type());
+  stored.is_linear() = true;
+  return stored;
 }
 
 }  // namespace torch_pjrt::hlo

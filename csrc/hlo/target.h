@@ -12,6 +12,8 @@ class Op;
 struct Target {
   // The function may call the tuned kernels of csrc/cpu.
   bool cpu_kernels = false;
+  // The CPU has Intel's matrix instructions.
+  bool has_amx = false;
   // XLA's CPU backend will compile it, so it needs the guards of hlo/guards.h.
   bool is_xla_cpu = false;
   // It must have no CHLO, and no call into this library.

@@ -22,9 +22,11 @@ const c10::IValue* OwnCall::find(std::string_view name) const {
 OwnKernel own_kernel_of(const c10::OperatorHandle& op) {
   static const OwnKernels* const all = [] {
     auto* kernels = new OwnKernels{{"torch_pjrt::repeat_interleave", repeat_each}};
+    add_convolution_kernels(*kernels);
+    add_other_tuned_kernels(*kernels);
+    add_product_kernels(*kernels);
     add_random_kernels(*kernels);
     add_recurrent_kernels(*kernels);
-    add_tuned_kernels(*kernels);
     return kernels;
   }();
   const auto found = all->find(op.operator_name().name);

@@ -34,8 +34,10 @@ using OwnKernels = std::map<std::string, OwnKernel>;
 // Null if the op has none.
 OwnKernel own_kernel_of(const c10::OperatorHandle& op);
 
+void add_convolution_kernels(OwnKernels& kernels);
+void add_other_tuned_kernels(OwnKernels& kernels);
+void add_product_kernels(OwnKernels& kernels);
 void add_random_kernels(OwnKernels& kernels);
 void add_recurrent_kernels(OwnKernels& kernels);
-void add_tuned_kernels(OwnKernels& kernels);
 
 }  // namespace torch_pjrt::interpret

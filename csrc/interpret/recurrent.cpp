@@ -1,7 +1,9 @@
-// The loop of one recurrent layer, which ops/recurrent.cpp lowers.
+// The loop of one recurrent layer, which ops/recurrent.cpp lowers: by the tuned kernels, or where
+// those do not serve, as in float64, by ATen's ops.
 #include <ATen/ATen.h>
 
-#include "interpret/own_kernels.h"
+#include "cpu/recurrent.h"
+#include "interpret/tuned.h"
 
 namespace torch_pjrt::interpret {
 namespace {
@@ -12,9 +14,14 @@ using at::Tensor;
 std::vector<Tensor> widened_tensors(const OwnCall& call) {
   std::vector<Tensor> tensors;
   for (size_t i = 0; i + 1 < call.arguments.size(); ++i)
-    tensors.push_back(
-        call.tensor(i).to(c10::promoteTypes(call.tensor(i).scalar_type(), at::kFloat)));
+    tensors.push_back(call.tensor(i)
+                          .to(c10::promoteTypes(call.tensor(i).scalar_type(), at::kFloat))
+                          .contiguous());
   return tensors;
+}
+
+bool is_tuned(const OwnCall& call, const Tensor& inputs) {
+  return inputs.scalar_type() == at::kFloat && allows_kernels(call);
 }
 
 // The gates after their activations, along the last axis, from their two shares.
@@ -36,6 +43,14 @@ Tensor gates_of(const std::string& cell, const Tensor& input, const Tensor& hidd
 bool recur(const OwnCall& call) {
   const std::vector<Tensor> given = widened_tensors(call);
   const std::string& cell = call.arguments.back().toStringRef();
+  if (is_tuned(call, given[0])) {
+    const KernelResult hs(call.result(0), at::kFloat);
+    const KernelResult cs(call.result(1), at::kFloat);
+    run_on_tensors(cpu::kRecur, given, {hs.written, cs.written}, {cpu::cell_named(cell)});
+    hs.finish();
+    cs.finish();
+    return true;
+  }
   const Tensor weight = given[3].t().contiguous();
   Tensor h = given[1];
   Tensor c = given[2];
@@ -92,21 +107,28 @@ struct Slopes {
   Tensor kept;
 };
 
-bool recur_backward(const OwnCall& call) {
-  const std::vector<Tensor> given = widened_tensors(call);
+Tensor before_each(const Tensor& first, const Tensor& all) {
+  return at::cat({first.unsqueeze(0), all.slice(0, 0, -1)});
+}
+
+// The gradients of every step's hidden share, of the first h and c, and of the inputs' share. `hs`
+// are those before each step.
+std::vector<Tensor> back_through_steps(const OwnCall& call, const std::vector<Tensor>& given,
+                                       const Tensor& hs, const Tensor& hiddens) {
   const std::string& cell = call.arguments.back().toStringRef();
   const Tensor& weight = given[3];
-  const auto before_each = [&](size_t first, size_t all) {
-    return at::cat({given[first].unsqueeze(0), given[all].slice(0, 0, -1)});
-  };
-  const Tensor hs = before_each(1, 5);
-  // Each step's slopes are multiplied in place, and become its gradients.
-  const Slopes slopes(
-      cell, given[0],
-      call.matmul(hs.flatten(0, 1), weight.t()).add_(given[4]).view(given[0].sizes()), hs,
-      before_each(2, 6));
   Tensor dh = at::zeros_like(given[1]);
   Tensor dc = at::zeros_like(given[1]);
+  if (is_tuned(call, hs)) {
+    const std::vector<Tensor> results = {hiddens, dh, dc,
+                                         cell == "gru" ? at::empty_like(hiddens) : hiddens};
+    run_on_tensors(cpu::kRecurBackward,
+                   {hiddens, given[0], weight, hs, given[2], given[6], given[7], given[8]}, results,
+                   {cpu::cell_named(cell)});
+    return results;
+  }
+  // Each step's slopes are multiplied in place, and become its gradients.
+  const Slopes slopes(cell, given[0], hiddens, hs, before_each(given[2], given[6]));
   for (int64_t t = hs.size(0); t-- > 0;) {
     dh.add_(given[7][t]);
     dc.add_(given[8][t]);
@@ -122,9 +144,18 @@ bool recur_backward(const OwnCall& call) {
     const Tensor through_weight = call.matmul(hidden.flatten(1), weight);
     dh = cell == "gru" ? through_weight.addcmul_(dh, slopes.kept[t]) : through_weight;
   }
-  const Tensor hiddens = slopes.hidden.flatten(2).flatten(0, 1);
-  const std::array results = {slopes.input.flatten(2), dh, dc,
-                              call.matmul(hiddens.t(), hs.flatten(0, 1)), hiddens.sum(0)};
+  return {slopes.hidden.flatten(2), dh, dc, slopes.input.flatten(2)};
+}
+
+bool recur_backward(const OwnCall& call) {
+  const std::vector<Tensor> given = widened_tensors(call);
+  const Tensor hs = before_each(given[1], given[5]);
+  const Tensor hiddens = call.matmul(hs.flatten(0, 1), given[3].t()).add_(given[4]);
+  const std::vector<Tensor> grads =
+      back_through_steps(call, given, hs, hiddens.view(given[0].sizes()));
+  const Tensor rows = grads[0].flatten(0, 1);
+  const std::array results = {grads[3], grads[1], grads[2], call.matmul(rows.t(), hs.flatten(0, 1)),
+                              rows.sum(0)};
   for (size_t i = 0; i < results.size(); ++i) call.result(i).copy_(results.at(i));
   return true;
 }

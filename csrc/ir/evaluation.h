@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 
+#include "hlo/target.h"
 #include "ir/geometry.h"
 #include "ir/scalar.h"
 #include "pjrt/buffer.h"
@@ -33,7 +34,8 @@ struct Evaluation {
   std::span<const Scalar> scalars;
   // One that is already there is a donated buffer, which the result should use.
   std::span<pjrt::Buffer> results;
-  bool may_use_tuned_kernels = true;
+  // It says which kernels may be used.
+  const hlo::Target& target;
   // Whether an earlier op has met bad data. Kernels that trust their indices must not run then.
   bool is_after_bad_data = false;
   bool has_reused = false;

@@ -47,11 +47,12 @@ Op hardtanh_backward(Call& call) {
 
 Op normal_cdf(Op x) { return 0.5 * (1 + unary("chlo.erf", x * (1 / std::numbers::sqrt2))); }
 
-Op gelu_tanh(Op x) { return tanh(kRootOfTwoOverPi * (x + kGeluCubic * x * x * x)); }
+Op gelu_inner(Op x) { return kRootOfTwoOverPi * (x + kGeluCubic * x * x * x); }
 
 Op gelu(Call& call) {
   const Op x = promoted(call, "self");
-  return call.text("approximate") == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(x);
+  return call.text("approximate") == "tanh" ? 0.5 * x * (1 + tanh(gelu_inner(x)))
+                                            : x * normal_cdf(x);
 }
 
 Op gelu_backward(Call& call) {
@@ -60,9 +61,14 @@ Op gelu_backward(Call& call) {
   if (call.text("approximate") != "tanh") {
     return grad * (normal_cdf(x) + x * exp(-0.5 * x * x) * (kRootOfTwoOverPi / 2));
   }
-  const Op t = gelu_tanh(x);
+  // XLA's tanh reaches 1 too early, and 1 - tanh^2 has few digits before that. So this goes by the
+  // odds of the tail, which end where the CPU's tanh does reach 1.
+  const double saturation = x.dtype() == DType::kF32 ? 9.011 : 19.06;
+  const Op inner = gelu_inner(x);
+  const Op odds = select(abs(inner) > saturation, 0, exp(-2 * abs(inner)));
+  const Op bulk = 1 / (1 + odds);
   const Op inner_slope = kRootOfTwoOverPi * (1 + 3 * kGeluCubic * x * x);
-  return grad * 0.5 * (1 + t + x * (1 - t * t) * inner_slope);
+  return grad * (select(inner > 0, bulk, odds * bulk) + 2 * odds * bulk * bulk * x * inner_slope);
 }
 
 Op silu(Call& call) {

@@ -32,10 +32,24 @@ Op mask_of(Call& call, DType dtype) {
   return mask;
 }
 
-// The kernel takes sixteen queries at a time.
 bool is_tuned(Call& call) {
-  return is_for_kernels(call.widened("query")) && is_for_kernels(call.widened("value")) &&
-         call.type_of("query").dims[kPosition] >= 4;
+  return is_for_kernels(call.widened("query")) && is_for_kernels(call.widened("value"));
+}
+
+// The wide kernels take sixteen queries at a time.
+bool has_few_queries(const Call& call) {
+  return call.type_of("query").dims[kPosition] < cpu::kSmallestWideSide;
+}
+
+Ops call_attention_kernel(Call& call, const cpu::Kernel& kernel, Ops operands,
+                          std::vector<Type> types) {
+  if (const Op mask = mask_of(call, DType::kF32)) {
+    const int64_t keys = call.type_of("key").dims[kPosition];
+    operands.push_back(broadcast_to(mask, hlo::broadcast_dims(mask.dims(), {1, 1, 1, keys})));
+  }
+  const Dims config = {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"),
+                       call.has("attn_mask")};
+  return kernel.lower(operands, config, std::move(types));
 }
 
 // The kernel has positions before heads, as the CPU's results and most models' operands do.
@@ -43,19 +57,13 @@ Results by_kernel(Call& call, const cpu::Kernel& kernel, std::initializer_list<N
   const auto swap_heads = [](Op x) { return transpose(x, joined({0, 2, 1}, range(3, x.rank()))); };
   Ops operands;
   for (Name name : arguments) operands.push_back(swap_heads(call.widened(name)));
-  if (const Op mask = mask_of(call, DType::kF32)) {
-    const Dims dims = hlo::broadcast_dims(mask.dims(), {1, 1, 1, operands[1].dim(1)});
-    operands.push_back(broadcast_to(mask, dims));
-  }
-  const Dims config = {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"),
-                       call.has("attn_mask")};
   std::vector<Type> types;
   for (size_t i = 0; i < call.results.size(); ++i) {
     Dims dims = call.result(i).dims;
     std::swap(dims[1], dims[kPosition]);
     types.push_back({DType::kF32, dims});
   }
-  Ops results = kernel.lower(operands, config, types);
+  Ops results = call_attention_kernel(call, kernel, operands, types);
   for (Op& result : results) result = swap_heads(result);
   return results;
 }
@@ -140,6 +148,11 @@ struct Attention {
 
 // A row whose keys are all masked gives zeros, not NaN.
 Results attend(Call& call) {
+  if (is_tuned(call) && has_few_queries(call)) {
+    return call_attention_kernel(
+        call, cpu::kThinAttention, {call.tensor("query"), call.tensor("key"), call.tensor("value")},
+        {{DType::kF32, call.result(0).dims}, {DType::kF32, call.result(1).dims}});
+  }
   if (is_tuned(call)) return by_kernel(call, cpu::kAttention, {"query", "key", "value"});
   const Attention attention(call);
   const auto step = [&](const QueryBlock& block, const Ops& now) {
@@ -156,7 +169,7 @@ Results attend(Call& call) {
 }
 
 Results attend_backward(Call& call) {
-  if (is_tuned(call)) {
+  if (is_tuned(call) && !has_few_queries(call)) {
     return by_kernel(call, cpu::kAttentionBackward,
                      {"query", "key", "value", "out", "logsumexp", "grad_out"});
   }

@@ -34,11 +34,11 @@ Op tuned_or(Op (*plain)(Op, const Dims&), const cpu::Kernel& kernel, Op x, const
 // PyTorch's CPU goes in order, in float64. XLA's tree in float32 drifts, and is not monotonic.
 Op accumulate_along(Op x, int64_t axis, bool multiplies) {
   hlo::Builder& builder = x.builder();
-  if (builder.target.cpu_kernels && x.numel() != 0 && is_float(x.dtype()) && !is_half(x.dtype())) {
+  if (builder.target.cpu_kernels && x.numel() != 0 &&
+      (x.dtype() == DType::kI64 || (is_float(x.dtype()) && !is_half(x.dtype())))) {
     const int64_t outer = product(pick(x.dims(), range(0, axis)));
     const Op lines = reshape(x, {outer, x.dim(axis), x.numel() / outer / x.dim(axis)});
-    const Dims config = {multiplies ? 1 : 0, size_of(x.dtype())};
-    return reshape(cpu::kScan.lower({lines}, config, {lines.type()})[0], x.dims());
+    return reshape(cpu::kScan.lower({lines}, {multiplies ? 1 : 0}, {lines.type()})[0], x.dims());
   }
   DType wide = x.dtype();
   if (builder.target.is_xla_cpu && is_inexact(wide))
@@ -46,6 +46,17 @@ Op accumulate_along(Op x, int64_t axis, bool multiplies) {
   const auto combine = multiplies ? hlo::Combine(std::multiplies<>()) : std::plus<>();
   return convert(scan(convert(x, wide), builder.real(multiplies ? 1 : 0, wide), axis, combine),
                  x.dtype());
+}
+
+bool suits_sort_kernel(Op x) { return is_for_kernels(x) && x.dim(-1) <= INT32_MAX; }
+
+Ops sorted_by_kernel(Op x, int64_t count, bool descending) {
+  const int64_t rows = x.numel() / x.dim(-1);
+  Ops sorted = cpu::kSort.lower({reshape(x, {rows, x.dim(-1)})}, {descending ? 1 : 0},
+                                {{DType::kF32, {rows, count}}, {DType::kI64, {rows, count}}},
+                                16 * x.dim(-1));
+  for (Op& each : sorted) each = reshape(each, replaced(x.dims(), x.rank() - 1, {count}));
+  return sorted;
 }
 
 }  // namespace
@@ -107,6 +118,7 @@ Op running_sum(Op x, int64_t axis) { return accumulate_along(x, axis, false); }
 Op running_product(Op x, int64_t axis) { return accumulate_along(x, axis, true); }
 
 Ops sorted_with_positions(Op x, bool descending) {
+  if (suits_sort_kernel(x)) return sorted_by_kernel(x, x.dim(-1), descending);
   return hlo::sort({x, positions(x.builder(), x.dims(), x.rank() - 1)}, x.rank() - 1,
                    [&](Op a, Op b) {
                      if (descending) std::swap(a, b);
@@ -115,6 +127,7 @@ Ops sorted_with_positions(Op x, bool descending) {
 }
 
 Ops first_in_order(Op x, int64_t count, bool descending) {
+  if (suits_sort_kernel(x) && count > 0) return sorted_by_kernel(x, count, descending);
   if (descending && is_float(x.dtype())) return hlo::top_k(select(is_nan(x), NAN, x), count);
   Ops sorted = sorted_with_positions(x, descending);
   for (Op& each : sorted) each = slice_axis(each, x.rank() - 1, 0, count);
@@ -195,6 +208,22 @@ Op scattered_along(Op x, int64_t axis, Op indices, Op updates, const hlo::Combin
   return transpose(
       scatter(transpose(x, order), with_last_axis(indices), transpose(updates, order), combine),
       inverse_permutation(order));
+}
+
+Op with_rows_added(Op x, Op targets, Op source, Op origins, Op weights) {
+  if (!is_for_kernels(x) || source.numel() == 0 || targets.numel() == 0) {
+    const Op rows = origins ? taken_along(source, 0, origins) : source;
+    return scattered_along(x, 0, targets, weights ? rows * along(weights, 0, rows.rank()) : rows,
+                           std::plus<>());
+  }
+  const auto as_matrix = [](Op rows) {
+    return reshape(rows, {rows.dim(0), rows.numel() / rows.dim(0)});
+  };
+  Ops operands = {
+      as_matrix(x), as_matrix(source), convert(targets, DType::kI64),
+      origins ? convert(origins, DType::kI64) : positions(x.builder(), targets.dims(), 0)};
+  if (weights) operands.push_back(weights);
+  return reshape(cpu::kAddRows.lower(operands, {}, {operands[0].type()})[0], x.dims());
 }
 
 }  // namespace torch_pjrt::ops

@@ -17,8 +17,9 @@ Op sigmoid(Op x);
 Op lerp(Op start, Op end, Op weight);
 // Whether a tuned kernel may take this array.
 bool is_for_kernels(Op x);
-// Batches of matrices, multiplied along one of the last two axes of each.
-Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis);
+// Batches of matrices, multiplied along one of the last two axes of each, plus any bias for each
+// column.
+Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis, Op bias = {});
 Op transposed(Op matrices);
 // Reductions, by a tuned kernel where there is one.
 Op sum_of(Op x, const Dims& axes);
@@ -60,6 +61,9 @@ Op coordinates_along(Op indices, int64_t axis);
 // torch.index_select and its reverse. The indices are a vector, and in range.
 Op taken_along(Op x, int64_t axis, Op indices);
 Op scattered_along(Op x, int64_t axis, Op indices, Op updates, const hlo::Combine& combine);
+// Row targets[i] of `x`, if it is in range, gains row origins[i] of `source`, or else row i, times
+// any weights[i].
+Op with_rows_added(Op x, Op targets, Op source, Op origins = {}, Op weights = {});
 inline Op overwrite(Op /*old*/, Op fresh) { return fresh; }
 
 }  // namespace torch_pjrt::ops

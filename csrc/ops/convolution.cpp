@@ -1,4 +1,5 @@
 // Convolutions of any rank. A transposed one is the gradient of a plain one, and the reverse.
+#include "cpu/depthwise.h"
 #include "cpu/kernels.h"
 #include "ops/common.h"
 #include "ops/table.h"
@@ -23,6 +24,9 @@ constexpr ConvolutionKernels kConvolutionKernels{cpu::kConvolution, cpu::kConvol
 constexpr ConvolutionKernels kGroupedConvolutionKernels{cpu::kGroupedConvolution,
                                                         cpu::kGroupedConvolutionInputGradient,
                                                         cpu::kGroupedConvolutionWeightGradient};
+constexpr ConvolutionKernels kDepthwiseKernels{cpu::kDepthwiseConvolution,
+                                               cpu::kDepthwiseConvolutionInputGradient,
+                                               cpu::kDepthwiseConvolutionWeightGradient};
 
 class Convolution {
  public:
@@ -32,15 +36,18 @@ class Convolution {
         padding_(call.integers("padding", spatial_)),
         dilation_(call.integers("dilation", spatial_)),
         groups_(call.integer("groups")),
-        tuned_(call.builder().target.cpu_kernels &&
-               math_type_of(call.type_of("input").dtype) == DType::kF32 &&
-               (groups_ == 1 || (!call.flag("transposed") &&
-                                 call.type_of("input").dims[0] >= kSmallestTunedBatch))),
-        kernels_(groups_ == 1 ? kConvolutionKernels : kGroupedConvolutionKernels),
+        config_(joined(joined({groups_}, stride_), joined(padding_, dilation_))),
+        kernels_(kernels_for(call)),
         workspace_bytes_(workspace_bytes_of(call)) {}
 
+  // Our own kernels widen a weight a block at a time.
+  Op weight_of(Call& call) const {
+    const bool is_own = kernels_ != nullptr && kernels_ != &kGroupedConvolutionKernels;
+    return is_own ? call.tensor("weight") : call.widened("weight");
+  }
+
   Op forward(Op x, Op weight, const Dims& output) const {
-    if (tuned_) return kernel(kernels_.forward, x, weight, output);
+    if (kernels_ != nullptr) return kernel(kernels_->forward, x, weight, output);
     const hlo::Window window{
         .strides = stride_, .low = padding_, .high = padding_, .window_dilation = dilation_};
     // A transposed convolution's output padding can add windows that its input does not have.
@@ -49,7 +56,7 @@ class Convolution {
   }
 
   Op input_gradient(Op grad, Op weight, const Dims& input) const {
-    if (tuned_) return kernel(kernels_.input_gradient, grad, weight, input);
+    if (kernels_ != nullptr) return kernel(kernels_->input_gradient, grad, weight, input);
     hlo::Window window{.input_dilation = stride_, .window_dilation = dilation_};
     for (int64_t i = 0; i < spatial_; ++i) {
       window.low.push_back(dilation_[i] * (weight.dim(i + 2) - 1) - padding_[i]);
@@ -68,7 +75,7 @@ class Convolution {
   }
 
   Op weight_gradient(Op x, Op grad, const Dims& weight) const {
-    if (tuned_) return kernel(kernels_.weight_gradient, x, grad, weight);
+    if (kernels_ != nullptr) return kernel(kernels_->weight_gradient, x, grad, weight);
     hlo::Window window{.strides = dilation_, .low = padding_, .window_dilation = stride_};
     for (int64_t i = 0; i < spatial_; ++i) {
       const int64_t reach =
@@ -79,9 +86,29 @@ class Convolution {
   }
 
  private:
+  const ConvolutionKernels* kernels_for(const Call& call) const {
+    const Type& input = call.type_of("input");
+    if (!call.builder().target.cpu_kernels || math_type_of(input.dtype) != DType::kF32)
+      return nullptr;
+    if (groups_ == 1) return &kConvolutionKernels;
+    if (cpu::is_depthwise(call.type_of("weight").dims, config_)) return &kDepthwiseKernels;
+    const bool is_tuned = !call.flag("transposed") && input.dims[0] >= kSmallestTunedBatch;
+    return is_tuned ? &kGroupedConvolutionKernels : nullptr;
+  }
+
   Op kernel(const cpu::Kernel& tuned, Op a, Op b, const Dims& result) const {
-    const Dims config = joined(joined({groups_}, stride_), joined(padding_, dilation_));
-    return tuned.lower({a, b}, config, {{DType::kF32, result}}, workspace_bytes_)[0];
+    if (kernels_ != &kDepthwiseKernels)
+      return tuned.lower({a, b}, config_, {{DType::kF32, result}}, workspace_bytes_)[0];
+    // Where the first array has its channels last, all images are taken and given so.
+    const Dims last = joined(joined({0}, range(2, a.rank())), {1});
+    const bool channels_last = a.origin() && a.origin()->permutation == inverse_permutation(last);
+    const Dims images = channels_last ? last : range(0, a.rank());
+    const bool gives_weight = &tuned == &kernels_->weight_gradient;
+    const Dims order = gives_weight ? range(0, a.rank()) : images;
+    const Ops results =
+        tuned.lower({transpose(a, images), gives_weight ? transpose(b, images) : b},
+                    joined(config_, {channels_last ? 1 : 0}), {{DType::kF32, pick(result, order)}});
+    return transpose(results[0], inverse_permutation(order));
   }
 
   // The kernel's tables of offsets and of padding. ATen's, for groups, copies its operands.
@@ -102,15 +129,15 @@ class Convolution {
   Dims padding_;
   Dims dilation_;
   int64_t groups_;
-  bool tuned_;
-  ConvolutionKernels kernels_;
+  Dims config_;
+  const ConvolutionKernels* kernels_;
   int64_t workspace_bytes_;
 };
 
 Op convolve(Call& call) {
   const Convolution how(call);
   const Op x = call.widened("input");
-  const Op weight = call.widened("weight");
+  const Op weight = how.weight_of(call);
   const Op out = call.flag("transposed") ? how.input_gradient(x, weight, call.result().dims)
                                          : how.forward(x, weight, call.result().dims);
   return call.has("bias") ? out + along(call.tensor("bias", out.dtype()), 1, out.rank()) : out;
@@ -122,7 +149,7 @@ Results convolve_backward(Call& call) {
   const Op grad = call.widened("grad_output");
   Results gradients = {{}, {}, {}};
   if (call.wants(0)) {
-    const Op weight = call.widened("weight");
+    const Op weight = how.weight_of(call);
     gradients.values[0] = transposed ? how.forward(grad, weight, call.result(0).dims)
                                      : how.input_gradient(grad, weight, call.result(0).dims);
   }

@@ -13,9 +13,9 @@ Op checked_rows(Call& call, int64_t count) {
   return call.checked_indices(flatten(call.tensor("indices")), count);
 }
 
-Op summed_into(int64_t count, Op places, Op rows) {
+Op summed_into(int64_t count, Op places, Op rows, Op origins = {}, Op weights = {}) {
   const Op zeros = full(rows.builder(), {rows.dtype(), replaced(rows.dims(), 0, {count})}, 0);
-  return scattered_along(zeros, 0, places, rows, std::plus<>());
+  return with_rows_added(zeros, places, rows, origins, weights);
 }
 
 // A column that tells which of `indices` are not the padding.
@@ -28,16 +28,23 @@ Op embedding(Call& call) {
   return taken_along(table, 0, checked_rows(call, table.dim(0)));
 }
 
-// Given a row of gradient for each index.
-Op table_gradient(Call& call, Op grad) {
+// Moves the places of the padding past the end, where they are dropped.
+Op without_padding(Call& call, Op indices, Op places, int64_t end) {
+  if (call.integer("padding_idx") < 0) return places;
+  return select(flatten(is_counted(call, indices)), places,
+                call.builder().integer(end, places.dtype()));
+}
+
+// Index `i` has row origins[i] of the gradient, or else row `i`, times any weights[i].
+Op table_gradient(Call& call, Op grad, Op origins = {}, Op weights = {}) {
   const int64_t count = call.result().dims[0];
   const Op indices = checked_rows(call, count);
   if (call.flag("scale_grad_by_freq")) {
-    const Op ones = full(call.builder(), {grad.dtype(), {indices.numel(), 1}}, 1);
-    grad = grad / taken_along(summed_into(count, indices, ones), 0, indices);
+    const Op ones = full(call.builder(), {grad.dtype(), {indices.numel()}}, 1);
+    weights =
+        (weights ? weights : ones) / taken_along(summed_into(count, indices, ones), 0, indices);
   }
-  if (call.integer("padding_idx") >= 0) grad = select(is_counted(call, indices), grad, 0);
-  return summed_into(count, indices, grad);
+  return summed_into(count, without_padding(call, indices, indices, count), grad, origins, weights);
 }
 
 Op embedding_backward(Call& call) {
@@ -58,8 +65,15 @@ Op renormalize(Call& call) {
 
 // Each index's bag. One past the last offset is in a bag beyond them all.
 Op bags_of(Call& call) {
-  const Op places = positions(call.builder(), {call.type_of("indices").numel()}, 0);
-  return maximum(insertion_points(call.tensor("offsets", DType::kI64), places, true) - 1, 0);
+  const Op offsets = call.tensor("offsets", DType::kI64);
+  const Op none = full(call.builder(), {DType::kI64, {call.type_of("indices").numel()}}, 0);
+  const Op starting =
+      scattered_along(none, 0, offsets, full(call.builder(), offsets.type(), 1), std::plus<>());
+  return maximum(running_sum(starting, 0) - 1, 0);
+}
+
+Op sample_weights(Call& call) {
+  return call.has("per_sample_weights") ? call.widened("per_sample_weights") : Op();
 }
 
 Results embedding_bag(Call& call) {
@@ -80,10 +94,10 @@ Results embedding_bag(Call& call) {
   };
   const Op counted = is_counted(call, indices);
   const Op sizes = combined(convert(counted, DType::kI64), builder.integer(0), std::plus<>());
-  Op rows = taken_along(table, 0, indices);
   Op out;
   Op chosen = sizes;
   if (call.integer("mode") == kMax) {
+    const Op rows = taken_along(table, 0, indices);
     const Op least = lowest(builder, rows.dtype());
     const Op none = highest(builder, DType::kI64);
     out = combined(select(counted, rows, least), least, hlo::maximum);
@@ -95,9 +109,8 @@ Results embedding_bag(Call& call) {
                     gather(indices, with_last_axis(select(eq(first, none), 0, first))));
     out = select(sizes > 0, out, 0);
   } else {
-    if (call.has("per_sample_weights"))
-      rows = rows * with_last_axis(call.widened("per_sample_weights"));
-    out = combined(select(counted, rows, 0), builder.real(0, rows.dtype()), std::plus<>());
+    out = summed_into(count, without_padding(call, indices, bags, count), table, indices,
+                      sample_weights(call));
     if (call.integer("mode") == kMeanOfBag) out = out / convert(maximum(sizes, 1), out.dtype());
   }
   // The CPU's shapes for these vary with the path it takes.
@@ -108,10 +121,9 @@ Results embedding_bag(Call& call) {
   return {out, sized(bags, 1), sized(sizes, 2), sized(chosen, 3)};
 }
 
-// The gradient of each index's bag, or zero if it is in none.
-Op spread_over_bags(Call& call, Op per_bag) {
-  const Op zero = call.builder().real(0, per_bag.dtype());
-  return taken_along(pad(per_bag, zero, {0, 0}, {1, 0}), 0, bags_of(call));
+// With a row of zeros for the indices that are in no bag.
+Op with_outer_bag(Op per_bag) {
+  return pad(per_bag, per_bag.builder().real(0, per_bag.dtype()), {0, 0}, {1, 0});
 }
 
 Op embedding_bag_backward(Call& call) {
@@ -128,16 +140,14 @@ Op embedding_bag_backward(Call& call) {
     return scatter(full(call.builder(), {grad.dtype(), call.result().dims}, 0),
                    coordinates_along(rows, 0), grad, std::plus<>());
   }
-  grad = spread_over_bags(call, grad);
-  if (call.has("per_sample_weights"))
-    grad = grad * with_last_axis(call.widened("per_sample_weights"));
-  return table_gradient(call, grad);
+  return table_gradient(call, with_outer_bag(grad), bags_of(call), sample_weights(call));
 }
 
 Op sample_weights_backward(Call& call) {
   const Op table = call.widened("weight");
   const Op indices = checked_rows(call, table.dim(0));
-  const Op terms = spread_over_bags(call, call.widened("grad")) * taken_along(table, 0, indices);
+  const Op terms = taken_along(with_outer_bag(call.widened("grad")), 0, bags_of(call)) *
+                   taken_along(table, 0, indices);
   return sum_of(select(is_counted(call, indices), terms, 0), {1});
 }
 

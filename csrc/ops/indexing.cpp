@@ -53,8 +53,9 @@ Op index_write(Call& call) {
   if (call.has("value")) indices = from_either_end(indices, x.dim(axis));
   indices = call.checked_targets(indices, x.dim(axis));
   const Op source = scaled(call, "alpha", call.tensor(3, x.dtype()));
-  return scatter_with_reduction(call, kAdds, x,
-                                broadcast_to(source, replaced(x.dims(), axis, {indices.numel()})),
+  const Op rows = broadcast_to(source, replaced(x.dims(), axis, {indices.numel()}));
+  if (kAdds && axis == 0) return with_rows_added(x, indices, rows);
+  return scatter_with_reduction(call, kAdds, x, rows,
                                 [&](Op into, Op updates, const hlo::Combine& combine) {
                                   return scattered_along(into, axis, indices, updates, combine);
                                 });
@@ -70,11 +71,26 @@ Op gather_along(Call& call) {
   return gather(x, places_along(call, x, &Call::checked_indices));
 }
 
+// As in message passing, where the index is a column that has been expanded.
+bool chooses_whole_rows(const Call& call, Op x) {
+  const Operand& index = call.operand("index");
+  return x.rank() > 1 && call.axis("dim", x.rank()) == 0 &&
+         index.repeated_axes == range(1, x.rank()) &&
+         index.type.dims == replaced(x.dims(), 0, {index.type.dims[0]});
+}
+
 template <bool kAdds>
 Op scatter_along(Call& call) {
   const bool combines = call.has("reduce") || kAdds;
   const Op x = at_least_1d(combines ? call.widened("self") : call.tensor("self"));
   if (call.type_of("index").numel() == 0) return x;
+  if (kAdds && chooses_whole_rows(call, x)) {
+    const Op index = call.tensor("index");
+    const Op column =
+        slice(index, Dims(x.rank(), 0), replaced(Dims(x.rank(), 1), 0, {index.dim(0)}));
+    return with_rows_added(x, call.checked_targets(flatten(column), x.dim(0)),
+                           slice(call.tensor(3, x.dtype()), Dims(x.rank(), 0), index.dims()));
+  }
   const Op places = places_along(call, x, &Call::checked_targets);
   const Dims dims = pick(places.dims(), range(0, x.rank()));
   const Op source = call.tensor(3, x.dtype());
@@ -168,9 +184,14 @@ Op index_put(Call& call) {
   const Dims dims = pick(at.gathered, inverse_permutation(at.result_order));
   const int64_t surplus = std::max<int64_t>(values.rank() - std::ssize(dims), 0);
   values = broadcast_to(reshape(values, pick(values.dims(), range(surplus, values.rank()))), dims);
-  return transpose(
-      scatter(transpose(x, at.input_order), at.places, transpose(values, at.result_order), combine),
-      inverse_permutation(at.input_order));
+  const Op rows = transpose(x, at.input_order);
+  values = transpose(values, at.result_order);
+  const Op written =
+      call.flag("accumulate") && at.places.dim(-1) == 1
+          ? with_rows_added(rows, flatten(at.places),
+                            reshape(values, replaced(rows.dims(), 0, {at.places.numel()})))
+          : scatter(rows, at.places, values, combine);
+  return transpose(written, inverse_permutation(at.input_order));
 }
 
 }  // namespace

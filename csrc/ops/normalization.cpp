@@ -103,6 +103,14 @@ Results layer_norm_backward(Call& call) {
           sum_of(grad, rows)};
 }
 
+// [sample, channel, place], so that loops over it have long rows. Channels that lie last stay
+// there.
+Op in_planes(Op x) {
+  const bool is_transposed = x.origin() && x.origin()->kind == hlo::Origin::kTranspose;
+  if (x.rank() <= 3 || is_transposed || !x.builder().target.is_xla_cpu) return x;
+  return reshape(x, {x.dim(0), x.dim(1), product(pick(x.dims(), range(2, x.rank())))});
+}
+
 Op per_channel(Call& call, Name name, Op x) {
   return along(call.tensor(name, x.dtype()), 1, x.rank());
 }
@@ -115,7 +123,7 @@ void update_running(Call& call, Name name, Op latest) {
 }
 
 Results batch_norm(Call& call) {
-  const Op x = call.widened("input");
+  const Op x = in_planes(call.widened("input"));
   const Dims axes = other_axes(x.rank(), {1});
   Moments used;
   if (call.flag("training")) {
@@ -134,10 +142,10 @@ Results batch_norm(Call& call) {
 }
 
 Results batch_norm_backward(Call& call) {
-  const Op x = call.widened("input");
+  const Op x = in_planes(call.widened("input"));
   const Dims axes = other_axes(x.rank(), {1});
   const bool training = call.flag("train");
-  const Op grad = call.tensor("grad_out", x.dtype());
+  const Op grad = reshape(call.tensor("grad_out", x.dtype()), x.dims());
   const Op scale = training ? per_channel(call, "save_invstd", x)
                             : inverse_deviation(call, per_channel(call, "running_var", x));
   const Op mean = per_channel(call, training ? "save_mean" : "running_mean", x);
@@ -174,10 +182,19 @@ Results group_norm_backward(Call& call) {
   const Op x = in_groups(call, call.widened("input"));
   const Op grad = in_groups(call, call.tensor("grad_out", x.dtype()));
   const Op scale = keep_axes(call.tensor("rstd", x.dtype()), {2, 3});
-  const Op normal = (x - keep_axes(call.tensor("mean", x.dtype()), {2, 3})) * scale;
-  const Op weighted = call.has("weight") ? grad * per_grouped_channel(call, "weight", x) : grad;
-  return {through_statistics(weighted, normal, {2, 3}) * scale, sum_of(grad * normal, {0, 3}),
-          sum_of(grad, {0, 3})};
+  const Op mean = keep_axes(call.tensor("mean", x.dtype()), {2, 3});
+  const Ops sums = gradient_sums(grad, x, broadcast_to(mean, replaced(x.dims(), 3, {1})), {3});
+  const Op along_normal = sums[1] * scale;
+  const auto weighted = [&](Op y) {
+    return call.has("weight") ? y * per_grouped_channel(call, "weight", x) : y;
+  };
+  const auto group_mean = [&](Op y) {
+    return keep_axes(sum_of(weighted(y), {2, 3}), {2, 3}) /
+           static_cast<double>(x.dim(2) * x.dim(3));
+  };
+  const Op normal = (x - mean) * scale;
+  return {(weighted(grad) - group_mean(sums[0]) - normal * group_mean(along_normal)) * scale,
+          sum_of(along_normal, {0, 3}), sum_of(sums[0], {0, 3})};
 }
 
 Results weight_norm(Call& call) {

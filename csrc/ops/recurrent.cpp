@@ -1,5 +1,8 @@
 // One direction of one recurrent layer, as a loop, so that compiling does not grow with its length.
 // Sequences are [time, batch, feature]; "inputs" has the input's share of the gates already.
+#include "cpu/recurrent.h"
+
+#include "cpu/kernels.h"
 #include "hlo/algorithms.h"
 #include "ops/common.h"
 #include "ops/table.h"
@@ -84,41 +87,66 @@ Op with(Op sequence, Op time, Op value) {
   return dynamic_update_slice(sequence, keep_axes(value, {0}), starts_at(time));
 }
 
-Op hidden_share(Op h, Op weight, Op bias) {
-  return dot_general(h, weight, {h.rank() - 1}, {1}) + bias;
+Op all_steps(Op sequence) {
+  return reshape(sequence, {sequence.dim(0) * sequence.dim(1), sequence.dim(2)});
+}
+
+// The kernels keep a packed copy of the weight.
+Ops by_recurrent_kernel(const Call& call, const cpu::Kernel& kernel, const Ops& operands,
+                        std::vector<Type> results) {
+  return kernel.lower(operands, {cpu::cell_named(call.text("cell"))}, std::move(results),
+                      4 * call.type_of("weight").numel());
 }
 
 Results recur(Call& call) {
   const Op inputs = call.widened("inputs");
   const Op weight = call.widened("weight");
   const Op bias = call.widened("bias");
-  const Op blank = full(call.builder(), {inputs.dtype(), call.result().dims}, 0);
+  const Type states{inputs.dtype(), call.result().dims};
+  if (is_for_kernels(inputs)) {
+    return by_recurrent_kernel(
+        call, cpu::kRecur,
+        {inputs, call.widened("h"), call.widened("c"), call.tensor("weight"), bias},
+        {states, states});
+  }
+  const Op blank = full(call.builder(), states, 0);
   return hlo::for_loop(
       call.builder().integer(inputs.dim(0)), {blank, blank, call.widened("h"), call.widened("c")},
       [&](Op t, const Ops& now) {
-        const Ops next = Cell(call.text("cell"), at(inputs, t), hidden_share(now[2], weight, bias),
-                              now[2], now[3])
+        const Ops next = Cell(call.text("cell"), at(inputs, t),
+                              dot_general(now[2], weight, {1}, {1}) + bias, now[2], now[3])
                              .next();
         return Ops{with(now[0], t, next[0]), with(now[1], t, next[1]), next[0], next[1]};
       });
 }
 
-Results recur_backward(Call& call) {
+Op before_each(Call& call, Name first, Name all) {
+  const Op later = call.widened(all);
+  return hlo::concatenate(
+      {keep_axes(call.widened(first), {0}), slice_axis(later, 0, 0, later.dim(0) - 1)}, 0);
+}
+
+// The gradients of every step's two shares, and of the first h and c. `hs` are those before each.
+Cell::Gradients back_through_steps(Call& call, Op hs, Op hiddens) {
   const Op inputs = call.widened("inputs");
-  const Op weight = call.widened("weight");
-  const int64_t length = inputs.dim(0);
-  const auto before_each = [&](Name first, Name all) {
-    return hlo::concatenate(
-        {keep_axes(call.widened(first), {0}), slice_axis(call.widened(all), 0, 0, length - 1)}, 0);
-  };
-  const Op hs = before_each("h", "hs");
-  const Op cs = before_each("c", "cs");
-  const Op hiddens = hidden_share(hs, weight, call.widened("bias"));
   const Op grad_hs = call.widened("grad_hs");
   const Op grad_cs = call.widened("grad_cs");
+  const Type state{inputs.dtype(), call.type_of("h").dims};
+  if (is_for_kernels(inputs)) {
+    std::vector<Type> types = {inputs.type(), state, state};
+    if (call.text("cell") == "gru") types.push_back(inputs.type());
+    const Ops done = by_recurrent_kernel(call, cpu::kRecurBackward,
+                                         {hiddens, inputs, call.tensor("weight"), hs,
+                                          call.widened("c"), call.widened("cs"), grad_hs, grad_cs},
+                                         types);
+    return {done[done.size() == 4 ? 3 : 0], done[0], done[1], done[2]};
+  }
+  const Op weight = call.widened("weight");
+  const Op cs = before_each(call, "c", "cs");
+  const int64_t length = inputs.dim(0);
   hlo::Builder& builder = call.builder();
   const Op blank = full(builder, inputs.type(), 0);
-  const Op none = full(builder, {inputs.dtype(), call.type_of("h").dims}, 0);
+  const Op none = full(builder, state, 0);
   const Ops done = hlo::for_loop(
       builder.integer(length), {blank, blank, none, none}, [&](Op step, const Ops& now) {
         const Op t = builder.integer(length - 1) - step;
@@ -128,8 +156,17 @@ Results recur_backward(Call& call) {
         return Ops{with(now[0], t, grad.input), with(now[1], t, grad.hidden),
                    grad.h + dot_general(grad.hidden, weight, {1}, {0}), grad.c};
       });
-  return {done[0], done[2], done[3], dot_general(done[1], hs, {0, 1}, {0, 1}),
-          sum_of(done[1], {0, 1})};
+  return {done[0], done[1], done[2], done[3]};
+}
+
+Results recur_backward(Call& call) {
+  const Op hs = before_each(call, "h", "hs");
+  const Op hiddens =
+      matmul_along(all_steps(hs), 1, call.widened("weight"), 1, call.widened("bias"));
+  const Cell::Gradients grad =
+      back_through_steps(call, hs, reshape(hiddens, call.type_of("inputs").dims));
+  return {grad.input, grad.h, grad.c, matmul_along(all_steps(grad.hidden), 0, all_steps(hs), 0),
+          sum_of(grad.hidden, {0, 1})};
 }
 
 }  // namespace

@@ -16,12 +16,12 @@ void Table::add(std::string_view names, const Lower& lower, const Traits& traits
 const Table& lowerings() {
   static const Table* const table = [] {
     auto* all = new Table;  // Never destroyed: the launcher may use it during exit.
-    for (auto* add_family :
-         {add_activations,   add_attention,  add_convolution,    add_distances,  add_embedding,
-          add_fourier,       add_indexing,   add_linear_algebra, add_losses,     add_movement,
-          add_normalization, add_optimizers, add_pointwise,      add_pooling,    add_matmul,
-          add_random,        add_recurrent,  add_reductions,     add_resampling, add_sorting,
-          add_special}) {
+    for (auto* add_family : {add_activations,    add_attention, add_convolution, add_ctc,
+                             add_distances,      add_embedding, add_fourier,     add_indexing,
+                             add_linear_algebra, add_losses,    add_movement,    add_normalization,
+                             add_optimizers,     add_pointwise, add_pooling,     add_matmul,
+                             add_random,         add_recurrent, add_reductions,  add_resampling,
+                             add_sorting,        add_special}) {
       add_family(*all);
     }
     return all;

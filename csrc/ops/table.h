@@ -51,6 +51,9 @@ struct Traits {
   std::function<bool(const std::vector<double>&)> are_usual;
   // If set, calls that it refuses run on the CPU. It is asked before the results are known.
   std::function<bool(const Signature&)> accepts;
+  // If set, the CPU's kernel is not probed. This checks the arguments, and the results are new and
+  // contiguous.
+  std::function<std::vector<Type>(const Signature&)> result_types;
 };
 
 struct Lowering {
@@ -75,6 +78,7 @@ const Table& lowerings();
 void add_activations(Table& table);
 void add_attention(Table& table);
 void add_convolution(Table& table);
+void add_ctc(Table& table);
 void add_distances(Table& table);
 void add_embedding(Table& table);
 void add_fourier(Table& table);

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <latch>
+#include <thread>
 
 #include "pjrt/api.h"
 
@@ -174,6 +176,10 @@ class SharedLoop {
 
   void finish() {
     help();
+    // The other threads end at about the same time, sooner than a sleeper would wake.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    while (!unfinished_.try_wait() && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::yield();
     unfinished_.wait();
     if (error_) std::rethrow_exception(error_);
   }

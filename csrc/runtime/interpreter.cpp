@@ -150,13 +150,8 @@ class Interpreter {
     scalars_.clear();
     for (const ir::Scalar& scalar : scalars.subspan(refs.size()))
       scalars_.push_back(value_of(scalar));
-    return {node.primitive->operands,
-            node.primitive->results,
-            operands_,
-            scalars_,
-            results,
-            compiler_.options.target.cpu_kernels,
-            is_after_bad_data_};
+    return {node.primitive->operands, node.primitive->results, operands_, scalars_, results,
+            compiler_.options.target, is_after_bad_data_};
   }
 
   // The buffer that is meant for a result, if it is still there and free from `position` on.

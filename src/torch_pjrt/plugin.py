@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     compile_options: dict[str, settings.Option]
     tentative_options: dict[str, settings.Option]
     cpu_kernels: bool
+    has_amx: bool
     longest_stage: int
     memory_limit: int | None
     host_memory: int
@@ -119,6 +120,7 @@ def choose() -> Setup:
         | settings.compile_options(),
         tentative_options={} if is_sure else dict(chosen.compile_options),
         cpu_kernels=settings.cpu_kernels(),
+        has_amx=torch.cpu._is_amx_tile_supported(),
         longest_stage=settings.stage_ops() or chosen.stage_ops,
         memory_limit=settings.memory_limit(),
         host_memory=_host_memory(place),

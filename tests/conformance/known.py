@@ -32,7 +32,7 @@ FALLS_BACK = {
     "With volumes only": "nn.functional.grid_sample grid_sampler_3d",
     "Deprecated for `linalg.cholesky`, which is lowered": "cholesky",
     "No lowering has been written": """
-        nn.functional.ctc_loss nn.functional.fractional_max_pool2d
+        nn.functional.fractional_max_pool2d
         nn.functional.fractional_max_pool3d histogram histogramdd hash_tensor
         _segment_reduce.lengths _segment_reduce.offsets special.airy_ai special.bessel_j0
         special.bessel_j1 special.bessel_y0 special.bessel_y1 special.spherical_bessel_j0""",
@@ -60,5 +60,5 @@ OTHER_ERRORS = {
 WRONG_MODULES = {}
 
 MODULES_THAT_FALL_BACK = {
-    "No lowering has been written": "nn.CTCLoss nn.FractionalMaxPool2d nn.FractionalMaxPool3d",
+    "No lowering has been written": "nn.FractionalMaxPool2d nn.FractionalMaxPool3d",
 }

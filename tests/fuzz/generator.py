@@ -306,6 +306,12 @@ class Operands:
         return self.x + "[None]" * (4 - len(self.shape))
 
     @property
+    def pooled_image(self):
+        """The CPU's gradient of a window that is all padding is written out of bounds."""
+        may_miss = self["padding"] > 0 and self["dilation"] > 1
+        return self.image + ".detach()" * may_miss
+
+    @property
     def channels(self):
         return (1, 1, 1, *self.shape)[-3]
 
@@ -313,6 +319,23 @@ class Operands:
     def filters(self):
         side = self.random.choice([1, 2, 3, 3])
         return self._upload(self._features, self.channels, side, side)
+
+    @cached_property
+    def depthwise_filters(self):
+        return self._upload(self.channels, 1, *self.random.choices([1, 2, 3, 5], k=2))
+
+    @cached_property
+    def queries(self):
+        batch, heads, _, features = (1, 1, 1, *self.shape)[-4:]
+        return self._upload(batch, heads, self.random.choice([1, 1, 3, 5]), features)
+
+    @cached_property
+    def state(self):
+        return self._upload(1, (1, *self.shape)[-2], 3)
+
+    @cached_property
+    def gru_weights(self):
+        return ", ".join(self._upload(9, width) for width in (self.shape[-1], 3))
 
     @cached_property
     def result(self):

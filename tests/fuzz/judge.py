@@ -1,16 +1,18 @@
 """Tells rounding from error.
 
-The program runs on the CPU as written, and many times under `RandomRounding`. Where all those runs
-agree on an integer, a boolean, NaN or an infinity, the device must give it. Where they give finite
-values that are close together, the device must be within a few times their spread, and so exact if
-there is no spread. Any other element depends on rounding too much to be judged.
+The program runs on the CPU as written, with denormals flushed, and many times under
+`RandomRounding`. Where all those runs agree on an integer, a boolean, NaN or an infinity, the
+device must give it. Where they give finite values that are close together, the device must be
+within a few times their spread, and so exact if there is no spread. Any other element depends on
+rounding too much to be judged.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 
-from fuzz.rounding import RandomRounding
+from fuzz.rounding import RandomRounding, flushing_denormals
 
 #: The most runs for one program. Only a failure needs them all, as each run can only allow more.
 RUNS = 160
@@ -59,8 +61,9 @@ def _envelopes(program):
     """Yields the outputs' envelopes, before the first run with random rounding and after each."""
     envelopes = {name: Envelope(value) for name, value in program.run("cpu").items()}
     yield envelopes
-    for seed in range(RUNS):
-        with RandomRounding(seed):
+    # Under a mode, autograd takes other formulas, whose denormals are not the plain program's.
+    for device in itertools.chain([flushing_denormals(True)], map(RandomRounding, range(RUNS))):
+        with device:
             outputs = program.run("cpu")
         for name, values in outputs.items():
             envelopes[name].add(values)

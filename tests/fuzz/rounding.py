@@ -9,6 +9,7 @@ An op's result is rounded once, for all its readers, and keeps its dtype. So `y 
 - So may a composite op, which is any that is not listed. It may also give the result for operands
   that are off by a few ulps (its backward error), which covers cancellation inside it.
 - A sum or a product may overflow, if it does so in any order of its terms.
+- Where infinities meet in a norm's gradient, the grouping of terms decides between one and NaN.
 """
 
 import contextlib
@@ -95,7 +96,7 @@ def _call(func, operands):
 
 
 @contextlib.contextmanager
-def _flushing_denormals(enabled):
+def flushing_denormals(enabled):
     torch.set_flush_denormal(enabled)
     try:
         yield
@@ -159,14 +160,14 @@ class RandomRounding(TorchDispatchMode):
         if _is_move(name, func, args):
             return func(*args, **kwargs)
         flushes = self._chance(self.flush_rate)
-        with _flushing_denormals(flushes):
+        with flushing_denormals(flushes):
             operands = tree_map(lambda x: self._copy(x, flushes), (args, kwargs))
         # The op runs as written too, to give its results the CPU's dtypes, strides and aliases.
         returned = func(*args, **kwargs)
         results = tree_leaves(returned)
         if not isinstance(results[0], torch.Tensor | None):
             return returned
-        with _flushing_denormals(flushes):
+        with flushing_denormals(flushes):
             if _is_exact(name, args, kwargs) or not any(map(_is_float, results)):
                 values = self._exact(name, func, operands, results)
             else:
@@ -243,6 +244,8 @@ class RandomRounding(TorchDispatchMode):
                 # Terms that nearly cancel may do so exactly, which noise alone would never show.
                 cancels = ((value - result).abs() > result.abs() / 2) & value.isfinite()
                 value = value.masked_fill(cancels, 0)
+            if name.endswith("_norm_backward") and self._chance(0.3):
+                value = value.where(value.isfinite(), self.random.choice([math.nan, math.inf]))
             if overflows[i] is not None:
                 outcome = self.random.choice([math.nan, math.inf, -math.inf, 0])
                 value = value.masked_fill(overflows[i], outcome)

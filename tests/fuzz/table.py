@@ -147,8 +147,14 @@ LAYERS = [
     "F.conv2d({image}, {filters}, {bias}, padding=1)",
     "F.conv2d({image}, {filters}, stride={stride}, padding={padding}, dilation={dilation})",
     "F.conv2d({image}, {filters}.transpose(0, 1), padding=1, groups={channels})",
+    "F.conv2d({image}, {depthwise_filters}, None, {stride}, {padding}, {dilation}, {channels})",
+    "F.conv_transpose2d({image}, {depthwise_filters}, stride={stride}, groups={channels})",
+    "F.linear({x}.bfloat16(), {matrix}.T.bfloat16(), {bias}.bfloat16())",
+    "{x}.half() @ {matrix}.half()",
+    "F.scaled_dot_product_attention({queries}, {image}, {image}, is_causal={flag})",
+    "torch.gru({image}[0], {state}, [{gru_weights}], False, 1, 0, True, False, False)[0]",
     "F.conv_transpose2d({image}, {filters}.transpose(0, 1), stride={stride})",
-    "F.max_pool2d({image}, {small}, {stride}, {padding}, {dilation}, ceil_mode={flag})",
+    "F.max_pool2d({pooled_image}, {small}, {stride}, {padding}, {dilation}, ceil_mode={flag})",
     "F.avg_pool2d({image}, {small}, {stride}, {padding}, count_include_pad={flag})",
     "F.adaptive_avg_pool2d({image}, {small})",
     "F.interpolate({image}, scale_factor=2)",
@@ -171,6 +177,7 @@ INDEXING = [
     "{x}.scatter_add({dim}, {indices}, {like})",
     "{x}.index_add({dim}, {index}, {like})",
     "F.embedding({row_index}, {x})",
+    "F.embedding_bag({row_index}[None], {x})",
     "F.embedding({integers} % {matrix}.size(0), {matrix})",
 ]
 

@@ -3,11 +3,15 @@
 #include "cpu/kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <deque>
 #include <random>
 
+#include "cpu/elements.h"
+#include "cpu/recurrent.h"
 #include "expect.h"
 
 namespace torch_pjrt::cpu {
@@ -22,21 +26,41 @@ class SerialPool final : public ThreadPool {
   }
 };
 
-// Returns the first result. The others are float32 too, unless the kernel declares another dtype.
+template <typename Element>
+std::vector<std::byte> filled_with(Element value, int64_t count) {
+  std::vector<std::byte> bytes(count * sizeof(value));
+  for (int64_t i = 0; i < count; ++i) std::memcpy(&bytes[i * sizeof(value)], &value, sizeof(value));
+  return bytes;
+}
+
+std::vector<std::byte> ones(DType dtype, int64_t count) {
+  if (dtype == DType::kF32) return filled_with(1.0F, count);
+  if (dtype == DType::kBF16) return filled_with(to_bfloat16(1), count);
+  if (dtype == DType::kF16) return filled_with(uint16_t{0x3c00}, count);
+  return dtype == DType::kI8 ? filled_with(int8_t{1}, count) : filled_with(int64_t{1}, count);
+}
+
+// Returns the first result. Where the kernel takes any dtype, an operand has `dtype`, and a result
+// is float32.
 std::vector<float> run_on_ones(const Kernel& kernel, const std::vector<Dims>& operands,
-                               const std::vector<Dims>& results, const Dims& config = {}) {
-  std::deque<std::vector<float>> memory;
-  const auto arrays_of = [&](const std::vector<Dims>& shapes, const ArraySpec* spec, float value) {
-    std::vector<Array> arrays;
-    for (const Dims& dims : shapes) {
-      arrays.push_back({memory.emplace_back(product(dims), value).data(),
-                        (spec++)->dtype.value_or(DType::kF32), dims});
-    }
-    return arrays;
-  };
-  const std::vector<Array> outputs = arrays_of(results, kernel.results.begin(), NAN);
-  kernel({arrays_of(operands, kernel.operands.begin(), 1), outputs, config, SerialPool()});
-  return memory[0];
+                               const std::vector<Dims>& results, const Dims& config = {},
+                               DType dtype = DType::kF32) {
+  std::deque<std::vector<std::byte>> memory;
+  std::vector<Array> outputs;
+  for (const ArraySpec* spec = kernel.results.begin(); const Dims& dims : results) {
+    const DType type = (spec++)->dtype.value_or(DType::kF32);
+    const float start = std::ssize(outputs) < kernel.in_place ? 1 : NAN;
+    memory.push_back(filled_with(start, product(dims) * size_of(type) / 4));
+    outputs.push_back({memory.back().data(), type, dims});
+  }
+  std::vector<Array> inputs;
+  for (const ArraySpec* spec = kernel.operands.begin(); const Dims& dims : operands) {
+    const DType type = (spec++)->dtype.value_or(dtype);
+    inputs.push_back({memory.emplace_back(ones(type, product(dims))).data(), type, dims});
+  }
+  kernel({inputs, outputs, config, SerialPool()});
+  const auto* first = static_cast<const float*>(outputs[0].data);
+  return {first, first + product(results[0])};
 }
 
 void expect_all(const std::vector<float>& values, double expected) {
@@ -51,7 +75,7 @@ void expect_total(const std::vector<float>& values, int64_t expected) {
 
 using Draw = std::function<int64_t(int64_t most)>;
 
-void test_matmul(const Draw& up_to) {
+void test_matmul(const Draw& up_to, DType dtype) {
   const int64_t batch = up_to(3);
   const int64_t rows = up_to(70);
   const int64_t depth = up_to(300);
@@ -60,12 +84,13 @@ void test_matmul(const Draw& up_to) {
   const bool right = up_to(2) == 1;
   const Dims a = left ? Dims{batch, depth, rows} : Dims{batch, rows, depth};
   const Dims b = right ? Dims{batch, columns, depth} : Dims{batch, depth, columns};
-  expect_all(run_on_ones(kMatmul, {a, b}, {{batch, rows, columns}}, {left, right}), depth);
-  expect_all(run_on_ones(kThinMatmul, {{batch, 2, depth}, b}, {{batch, 2, columns}}, {!right}),
-             depth);
+  expect_all(run_on_ones(kMatmul, {a, b}, {{batch, rows, columns}}, {left, right}, dtype), depth);
+  expect_all(run_on_ones(kMatmul, {{batch, 2, depth}, b, {columns}}, {{batch, 2, columns}},
+                         {0, right}, dtype),
+             depth + 1);
 }
 
-void test_convolution(const Draw& up_to, bool suits_winograd) {
+void test_convolution(const Draw& up_to, bool suits_winograd, DType dtype) {
   const int64_t taps = suits_winograd ? 3 : up_to(4);
   const int64_t stride = suits_winograd ? 1 : up_to(3);
   const int64_t padding = up_to(2) - 1;
@@ -85,12 +110,26 @@ void test_convolution(const Draw& up_to, bool suits_winograd) {
     terms *= inside;
   }
   const Dims config = {1, stride, stride, padding, padding, 1, 1};
-  expect_total(run_on_ones(kConvolution, {input, weight}, {output}, config), terms);
-  expect_total(run_on_ones(kConvolutionInputGradient, {output, weight}, {input}, config), terms);
+  expect_total(run_on_ones(kConvolution, {input, weight}, {output}, config, dtype), terms);
+  expect_total(run_on_ones(kConvolutionInputGradient, {output, weight}, {input}, config, dtype),
+               terms);
   expect_total(run_on_ones(kConvolutionWeightGradient, {input, output}, {weight}, config), terms);
+
+  terms /= weight[0];
+  output[1] = input[1];
+  const Dims filters = {input[1], 1, taps, taps};
+  const int64_t channels_last = up_to(2) - 1;
+  const Dims order = channels_last != 0 ? Dims{0, 2, 3, 1} : Dims{0, 1, 2, 3};
+  const Dims x = pick(input, order);
+  const Dims y = pick(output, order);
+  const Dims how = joined(config, {channels_last});
+  expect_total(run_on_ones(kDepthwiseConvolution, {x, filters}, {y}, how, dtype), terms);
+  expect_total(run_on_ones(kDepthwiseConvolutionInputGradient, {y, filters}, {x}, how, dtype),
+               terms);
+  expect_total(run_on_ones(kDepthwiseConvolutionWeightGradient, {x, y}, {filters}, how), terms);
 }
 
-void test_attention(const Draw& up_to) {
+void test_attention(const Draw& up_to, DType dtype) {
   const Dims key = {up_to(2), up_to(70), up_to(2), up_to(20)};
   const Dims query = {key[0], up_to(70), key[2] * up_to(2), key[3]};
   const Dims sums = pick(query, {0, 1, 2});
@@ -100,6 +139,32 @@ void test_attention(const Draw& up_to) {
   expect_all(run_on_ones(kAttentionBackward, {query, key, key, query, sums, query, mask},
                          {query, key, key}, config),
              0);
+  const Dims few = {key[0], query[2], up_to(3), key[3]};
+  const Dims cache = pick(key, {0, 2, 1, 3});
+  expect_all(run_on_ones(kThinAttention, {few, cache, cache, mask}, {few, pick(few, {0, 1, 2})},
+                         config, dtype),
+             1);
+}
+
+// With relu, each step's h is 2 plus the sum of the h before it.
+void test_recurrent(const Draw& up_to) {
+  const int64_t size = up_to(70);
+  const Dims state = {up_to(9), size};
+  const Dims states = joined({2}, state);
+  for (const int64_t cell : {kLstm, kGru, kReluCell}) {
+    const int64_t width = size * (cell == kReluCell ? 1 : 4 - cell);
+    const Dims gates = {2, state[0], width};
+    const Dims weight = {width, size};
+    const std::vector<float> hs =
+        run_on_ones(kRecur, {gates, state, state, weight, {width}}, {states, states}, {cell});
+    const std::vector<float> grads =
+        run_on_ones(kRecurBackward, {gates, gates, weight, states, state, states, states, states},
+                    {gates, state, state, gates}, {cell});
+    expect(std::isfinite(hs.back()) && std::isfinite(grads.back()));
+    if (cell != kReluCell) continue;
+    expect_total(hs, product(state) * (2 + (size + 2) * (size + 1)));
+    expect_total(grads, product(state) * (2 + size));
+  }
 }
 
 void test_rows(const Draw& up_to) {
@@ -114,7 +179,12 @@ void test_rows(const Draw& up_to) {
   expect_all(run_on_ones(kLayerNormBackward, {all, all, row, column, column}, {all, row, row}), 0);
   expect_all(run_on_ones(kMoments, {cube}, {row, row, row}, {one}), 1);
   expect_all(run_on_ones(kGradientSums, {cube, cube, row}, {row, row}), cube[0] * cube[2]);
-  expect_total(run_on_ones(kScan, {cube}, {cube}, {0, 4}), product(cube) * (row[0] + 1) / 2);
+  expect_total(run_on_ones(kScan, {cube}, {cube}, {0}), product(cube) * (row[0] + 1) / 2);
+  const Dims pair = {2, row[0]};
+  expect_total(run_on_ones(kAddRows, {pair, pair, column, column, column}, {pair}),
+               row[0] * (2 + column[0]));
+  const Dims first = {2, up_to(300)};
+  expect_all(run_on_ones(kSort, {{2, 299 + row[0]}}, {first, first}, {1}), 1);
   const Dims pooled = {cube[0], cube[1], (cube[2] - 1) / 2 + 1};
   expect_all(run_on_ones(kMaxPool, {cube}, {pooled, pooled}, {3, 3, 1, 2, 1, 1, 1, 1}), 1);
 }
@@ -136,9 +206,12 @@ int main() {  // NOLINT(bugprone-exception-escape): that fails the test.
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
     const Draw up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
-    test_matmul(up_to);
-    test_convolution(up_to, seed % 4 == 0);
-    test_attention(up_to);
+    using enum torch_pjrt::DType;
+    const auto dtype = std::array{kF32, kBF16, kF32, kF16, kBF16, kF32, kI8}[seed % 7];
+    test_matmul(up_to, dtype);
+    test_convolution(up_to, seed % 4 == 0, dtype);
+    test_attention(up_to, dtype);
+    if (seed % 4 == 0) test_recurrent(up_to);
     test_rows(up_to);
   }
   test_arguments_are_checked();

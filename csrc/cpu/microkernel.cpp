@@ -1,0 +1,149 @@
+#include "cpu/microkernel.h"
+
+#include "cpu/threads.h"
+#include "cpu/vectors.h"
+
+namespace torch_pjrt::cpu {
+namespace {
+
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kLine = kLineBytes / sizeof(float);
+constexpr int64_t kTermsPerFetch = 4;
+// A panel is larger than the first-level cache, so it is fetched this far ahead.
+constexpr int64_t kTermsAhead = 8;
+
+template <int kWidth>
+struct FloatTerms {
+  static constexpr int64_t kLanes = kWidth;
+  using Vector = VectorOf<kWidth>::Type;
+  static void add(Vector& sum, const float* left, const float* right) {
+    sum += *left * *reinterpret_cast<const Vector*>(right);
+  }
+};
+
+// Rows past the last repeat it, and are not stored.
+template <typename Terms, int kRows, int kVectors>
+[[gnu::always_inline]] inline void multiply_tile(const Block& block, int64_t row, int64_t column) {
+  using Vector = Terms::Vector;
+  constexpr int64_t kLanes = Terms::kLanes;
+  float* const out = block.sums + row * block.sums_row + column;
+  const float* lefts[kRows];
+  Vector sums[kRows][kVectors];
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+    lefts[i] = block.left.data + std::min(row + i, block.rows - 1) * block.left.row;
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
+  }
+  const float* right = block.right + column;
+  const int64_t step = block.left.column;
+  int64_t at = 0;
+  const auto add_term = [&]() __attribute__((always_inline)) {
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) Terms::add(sums[i][j], lefts[i] + at, right + j * kLanes);
+    }
+    for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
+      __builtin_prefetch(right + kTermsAhead * kPanel + j);
+    right += kPanel;
+  };
+  const auto add_terms_fetching = [&](const void* line) __attribute__((always_inline)) {
+    __builtin_prefetch(line, 0, 2);
+#pragma GCC unroll 1
+    for (const int64_t end = at + kTermsPerFetch * step; at != end; at += step) add_term();
+  };
+  const int64_t rows = std::min<int64_t>(kRows, block.rows - row);
+  if (block.prefetches != nullptr) {
+    constexpr int64_t kLines = kVectors * kLanes / kLine;
+    int64_t fetches = block.depth / kTermsPerFetch;
+    for (int64_t i = 0; i < rows * kLines && fetches > 0; ++i, --fetches)
+      add_terms_fetching(out + i / kLines * block.sums_row + i % kLines * kLine);
+    for (const void* line : block.prefetches->take(fetches)) add_terms_fetching(line);
+  }
+  for (const int64_t end = block.depth * step; at != end; at += step) add_term();
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+    if (i == rows) break;
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      Vector& sum = *reinterpret_cast<Vector*>(out + i * block.sums_row + j * kLanes);
+      sum = block.is_first ? sums[i][j] : sum + sums[i][j];
+    }
+  }
+}
+
+template <typename Terms, int kRows>
+[[gnu::always_inline]] inline void multiply_tile_row(const Block& block, int64_t row) {
+  if constexpr (Terms::kLanes == 8) {
+    for (int64_t column = 0; column < block.columns; column += 16)
+      multiply_tile<Terms, kRows, 2>(block, row, column);
+  } else if (block.columns > 48) {
+    multiply_tile<Terms, kRows, 4>(block, row, 0);
+  } else if (block.columns > 32) {
+    multiply_tile<Terms, kRows, 3>(block, row, 0);
+  } else if (block.columns > 16) {
+    multiply_tile<Terms, kRows, 2>(block, row, 0);
+  } else {
+    multiply_tile<Terms, kRows, 1>(block, row, 0);
+  }
+}
+
+// Tiles of four rows make up what six do not divide.
+template <typename Terms>
+[[gnu::always_inline]] inline void multiply_tiles(const Block& block) {
+  for (int64_t row = 0; row < block.rows;) {
+    const int64_t left = block.rows - row;
+    const bool is_short = left <= 4 || left == 7 || left == 8;
+    is_short ? multiply_tile_row<Terms, 4>(block, row)
+             : multiply_tile_row<Terms, kTileRows>(block, row);
+    row += is_short ? 4 : kTileRows;
+  }
+}
+
+#ifdef __x86_64__
+struct PairTerms {
+  static constexpr int64_t kLanes = 16;
+  using Vector = Sixteen;
+  [[gnu::target(TORCH_PJRT_AVX512)]] static void add(Vector& sum, const float* left,
+                                                     const float* right) {
+    const Vector first = {*left};
+    const Vector all =
+        __builtin_shufflevector(first, first, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+    Vector total = sum;  // Else the sums would have to stay in memory.
+    asm("vdpbf16ps %2, %1, %0"
+        : "+v"(total)
+        : "v"(all), "v"(*reinterpret_cast<const Vector*>(right)));
+    sum = total;
+  }
+};
+
+[[gnu::target(TORCH_PJRT_AVX512), gnu::flatten]] void multiply_pairs(const Block& block) {
+  multiply_tiles<PairTerms>(block);
+}
+#endif
+
+}  // namespace
+
+void PrefetchList::add(Matrix block, int64_t rows, int64_t columns) {
+  if (block.column != 1) {
+    block = block.transposed();
+    std::swap(rows, columns);
+  }
+  const int64_t bytes = columns * block.element_size();
+  size_t next = lines_.size();
+  lines_.resize(next + rows * parts_in(bytes, kLineBytes));
+  for (int64_t i = 0; i < rows; ++i) {
+    const auto* const first = static_cast<const std::byte*>(block.from(i, 0).data);
+    for (int64_t j = 0; j < bytes; j += kLineBytes) lines_[next++] = first + j;
+  }
+}
+
+void multiply_block(const Block& block) {
+#ifdef __x86_64__
+  if (block.in_pairs) return multiply_pairs(block);
+#endif
+  with_widest_vectors([&]<int kLanes> { multiply_tiles<FloatTerms<kLanes>>(block); });
+}
+
+}  // namespace torch_pjrt::cpu

@@ -1,0 +1,59 @@
+// Code that is written once over a type of vector, and runs with the widest that the CPU has.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+
+namespace torch_pjrt::cpu {
+
+using Eight = float __attribute__((vector_size(32), aligned(4)));
+using Sixteen = float __attribute__((vector_size(64), aligned(4)));
+
+// A template's argument would lose the alignment, so code is given the number of lanes.
+template <int kLanes>
+struct VectorOf {
+  using Type = Eight;
+};
+template <>
+struct VectorOf<16> {
+  using Type = Sixteen;
+};
+
+#ifdef __x86_64__
+#define TORCH_PJRT_AVX512 "avx2,fma,avx512f,avx512vl,avx512bw,avx512dq"
+
+inline bool has_avx512() {
+  // ATen's switch, which lets a test reach the narrower code.
+  static const bool has =
+      __builtin_cpu_supports("avx512vl") && std::getenv("ATEN_CPU_CAPABILITY") == nullptr;
+  return has;
+}
+
+inline bool has_bfloat16_pairs() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+template <typename Work>
+[[gnu::target(TORCH_PJRT_AVX512), gnu::flatten]] void with_avx512(const Work& work) {
+  work.template operator()<16>();
+}
+
+template <typename Work>
+[[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const Work& work) {
+  work.template operator()<8>();
+}
+#else
+inline bool has_avx512() { return false; }
+inline bool has_bfloat16_pairs() { return false; }
+#endif
+
+// `work` is a lambda with the number of lanes for a template parameter. All that it calls is
+// inlined, and so compiled for the same instructions.
+template <typename Work>
+void with_widest_vectors(const Work& work) {
+#ifdef __x86_64__
+  if (has_avx512()) return with_avx512(work);
+  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+#endif
+  work.template operator()<8>();
+}
+
+}  // namespace torch_pjrt::cpu

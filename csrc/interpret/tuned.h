@@ -1,0 +1,30 @@
+// Calling the tuned kernels on the interpreter's tensors, and on ATen's threads.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "interpret/own_kernels.h"
+
+namespace torch_pjrt::interpret {
+
+void run_kernel(const cpu::Kernel& kernel, c10::ArrayRef<cpu::Array> operands,
+                c10::ArrayRef<cpu::Array> results, c10::IntArrayRef config);
+// All the tensors must be contiguous.
+void run_on_tensors(const cpu::Kernel& kernel, at::TensorList operands, at::TensorList results,
+                    c10::IntArrayRef config);
+
+// Whether the tuned kernels are on, and no argument is empty or lazily negated.
+bool allows_kernels(const OwnCall& call);
+// Also whether all the operands and results are float32.
+bool suits_float32_kernels(const OwnCall& call);
+
+// Where a kernel writes a result: that tensor, if it is contiguous and of `dtype`, or else one that
+// finish() copies into it.
+struct KernelResult {
+  KernelResult(at::Tensor wanted, at::ScalarType dtype);
+  void finish() const;
+
+  at::Tensor wanted;
+  at::Tensor written;
+};
+
+}  // namespace torch_pjrt::interpret
