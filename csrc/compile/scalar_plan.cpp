@@ -4,15 +4,44 @@
 #include <tuple>
 
 namespace torch_pjrt::compile {
+namespace {
 
-ScalarPlan::ScalarPlan(const std::vector<ir::Scalar>& scalars, const ScalarPlan* earlier) {
+// Marks the offsets with which an unrolled loop walks through a sequence. As constants they would
+// make every iteration a stage of its own.
+std::vector<bool> loop_offsets(const ir::Graph& graph) {
+  constexpr size_t kFewestIterations = 48;
+  std::map<std::pair<int64_t, ir::Ref>, std::vector<size_t>> reads;
+  for (const ir::Node& node : graph.nodes) {
+    const std::span<const ir::Ref> operands = graph.operands_of(node);
+    const size_t first = graph.scalars_of(node).data() - graph.scalars.data();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (graph.scalars[first + i].bits != 0)
+        reads[{node.primitive->id, operands[i]}].push_back(first + i);
+    }
+  }
+  std::vector<bool> is_in_loop(graph.scalars.size());
+  for (const auto& [reader, positions] : reads) {
+    if (positions.size() < kFewestIterations ||
+        graph.scalars[positions[0]].bits == graph.scalars[positions.back()].bits) {
+      continue;
+    }
+    for (const size_t position : positions) is_in_loop[position] = true;
+  }
+  return is_in_loop;
+}
+
+}  // namespace
+
+ScalarPlan::ScalarPlan(const ir::Graph& graph, const ScalarPlan* earlier) {
+  const std::vector<ir::Scalar>& scalars = graph.scalars;
+  const std::vector<bool> is_in_loop = loop_offsets(graph);
   // Relatives share a parameter if they are equal now and were treated alike before.
   using Kinship = std::tuple<uint32_t, DType, int64_t, std::optional<uint32_t>, int64_t>;
   std::map<Kinship, size_t> shared;
   for (size_t i = 0; i < scalars.size(); ++i) {
     const ir::Scalar& scalar = scalars[i];
     const Use before = earlier != nullptr ? earlier->uses_[i] : Use{.constant = scalar.bits};
-    if (!scalar.varies && !before.parameter && before.constant == scalar.bits) {
+    if (!scalar.varies && !is_in_loop[i] && !before.parameter && before.constant == scalar.bits) {
       uses_.push_back(before);
       continue;
     }

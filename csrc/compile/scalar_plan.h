@@ -12,7 +12,7 @@ namespace torch_pjrt::compile {
 class ScalarPlan {
  public:
   // Makes parameters of the scalars that are expected to vary, or that `earlier` has seen vary.
-  ScalarPlan(const std::vector<ir::Scalar>& scalars, const ScalarPlan* earlier);
+  ScalarPlan(const ir::Graph& graph, const ScalarPlan* earlier);
 
   // Whether a program made by this plan can serve these values.
   bool fits(const std::vector<ir::Scalar>& scalars) const;

@@ -13,14 +13,15 @@ namespace {
 template <typename Arrays>
 void check_arrays(const Kernel& kernel, const char* role, std::span<const ArraySpec> specs,
                   const Arrays& arrays) {
-  if (arrays.size() != specs.size() &&
+  if (arrays.size() != specs.size() && !specs.back().repeats &&
       !(specs.back().is_optional && arrays.size() + 1 == specs.size())) {
     throw std::logic_error(
         str_cat(kernel.name, ": expected ", specs.size(), ' ', role, "s, got ", arrays.size()));
   }
   for (size_t i = 0; i < arrays.size(); ++i) {
-    const DType dtype = specs[i].dtype.value_or(arrays[i].dtype);
-    const int64_t rank = specs[i].rank.value_or(std::ssize(arrays[i].dims));
+    const ArraySpec& spec = specs[std::min(i, specs.size() - 1)];
+    const DType dtype = spec.dtype.value_or(arrays[i].dtype);
+    const int64_t rank = spec.rank.value_or(std::ssize(arrays[i].dims));
     if (dtype == arrays[i].dtype && rank == std::ssize(arrays[i].dims)) continue;
     throw std::logic_error(str_cat(kernel.name, ": expected ", role, ' ', i, " to be ",
                                    name_of(dtype), " of rank ", rank, ", got ",
@@ -43,7 +44,8 @@ hlo::Ops Kernel::lower(const hlo::Ops& arrays, const Dims& config, std::vector<T
   for (hlo::Op array : arrays) {
     const bool is_overwritten = std::ssize(passed) < in_place;
     passed.push_back(is_overwritten ? array : hlo::before_reshape(array));
-    shapes = joined(joined(std::move(shapes), {array.rank()}), array.dims());
+    shapes.push_back(array.rank());
+    shapes.insert(shapes.end(), array.dims().begin(), array.dims().end());
   }
   hlo::CustomCall call{name, joined(std::move(shapes), config), std::move(types)};
   for (int i = 0; i < in_place; ++i) call.operand_to_result_aliases.emplace_back(i, i);

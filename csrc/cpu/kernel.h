@@ -41,8 +41,9 @@ struct KernelCall {
 struct ArraySpec {
   std::optional<DType> dtype;
   std::optional<int64_t> rank;
-  // Only the last operand may be left out.
+  // Only the last argument may be left out, or given any number of times.
   bool is_optional = false;
+  bool repeats = false;
 };
 
 constexpr ArraySpec f32(std::optional<int64_t> rank = std::nullopt) { return {DType::kF32, rank}; }

@@ -10,6 +10,7 @@ extern const Kernel kAddRows;
 extern const Kernel kAtenMatmul;
 extern const Kernel kAttention;
 extern const Kernel kAttentionBackward;
+extern const Kernel kConcatenate;
 extern const Kernel kConvolution;
 extern const Kernel kConvolutionInputGradient;
 extern const Kernel kConvolutionWeightGradient;

@@ -13,44 +13,67 @@ constexpr int64_t kMatvecDepth = 4096;
 // The processor's own prefetcher stops at each page, and short rows give it no run-up.
 constexpr int64_t kBytesAhead = 4096;
 
+// A vector of 32-bit words holds several narrow elements in each. Widening element `part` of every
+// word needs no shuffle.
 template <int kLanes, typename Element>
-void add_products(typename VectorOf<kLanes>::Type& sums, const float* x, const Element* w) {
+void widen_part(const Element* elements, int part, typename VectorOf<kLanes>::Type& wide) {
   using Vector = VectorOf<kLanes>::Type;
-  alignas(64) std::array<float, kLanes> wide;
-#pragma omp simd simdlen(kLanes)
-  for (int lane = 0; lane < kLanes; ++lane) wide[lane] = widen(w[lane]);
-  sums += *reinterpret_cast<const Vector*>(x) * *reinterpret_cast<const Vector*>(wide.data());
+  using Words = VectorOf<kLanes>::Words;
+  const Words words = *reinterpret_cast<const Words*>(elements);
+  if constexpr (std::is_same_v<Element, float>) {
+    wide = reinterpret_cast<Vector>(words);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    wide = reinterpret_cast<Vector>(part == 0 ? words << 16 : words & ~0xffff);
+  } else if constexpr (std::is_same_v<Element, int8_t>) {
+    wide = __builtin_convertvector(words << (24 - 8 * part) >> 24, Vector);
+  } else {
+    Vector each{};
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane)
+      each[lane] = widen(static_cast<Float16>(words[lane] >> 16 * part));
+    wide = each;
+  }
 }
 
 // Each column is contiguous. Four at once hide the latency of each sum.
 template <int kLanes, typename Element>
 void add_dot_products(const float* x, const Element* matrix, int64_t stride, int64_t depth,
                       int64_t columns, double* totals) {
+  using Vector = VectorOf<kLanes>::Type;
   constexpr int64_t kAtOnce = 4;
-  // A cache line of the matrix, or more.
-  constexpr int64_t kStep = 32;
+  constexpr int kParts = sizeof(float) / sizeof(Element);
+  constexpr int64_t kStep = int64_t{kLanes} * kParts;
   const int64_t ahead = std::max<int64_t>(kAtOnce * stride, kBytesAhead / sizeof(Element));
   const int64_t whole = depth / kStep * kStep;
+  alignas(64) std::array<float, kMatvecDepth> by_parts;
+  for (int64_t k = 0; k < whole; k += kStep) {
+    for (int64_t i = 0; i < kStep; ++i) by_parts[k + i % kParts * kLanes + i / kParts] = x[k + i];
+  }
   for (int64_t j = 0; j < columns; j += kAtOnce) {
     const Element* rows[kAtOnce];
-    for (int64_t i = 0; i < kAtOnce; ++i) rows[i] = matrix + std::min(j + i, columns - 1) * stride;
-    typename VectorOf<kLanes>::Type sums[kAtOnce] = {};
+    Vector sums[kAtOnce];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kAtOnce; ++i) {
+      rows[i] = matrix + std::min(j + i, columns - 1) * stride;
+      sums[i] = Vector{};
+    }
     for (int64_t k = 0; k < whole; k += kStep) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kAtOnce; ++i) {
-        for (size_t line = 0; line < kStep; line += 64 / sizeof(Element))
-          __builtin_prefetch(rows[i] + ahead + k + line);
+        __builtin_prefetch(rows[i] + ahead + k);
 #pragma GCC unroll 4
-        for (int64_t part = k; part < k + kStep; part += kLanes)
-          add_products<kLanes>(sums[i], x + part, rows[i] + part);
+        for (int part = 0; part < kParts; ++part) {
+          Vector wide;
+          widen_part<kLanes>(rows[i] + k, part, wide);
+          sums[i] += wide * reinterpret_cast<const Vector*>(&by_parts[k])[part];
+        }
       }
     }
-    for (int64_t i = 0; i < std::min(kAtOnce, columns - j); ++i) {
-      float sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int lane = 0; lane < kLanes; ++lane) sum += sums[i][lane];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kAtOnce; ++i) {
+      float sum = sum_of_lanes(sums[i]);
       for (int64_t k = whole; k < depth; ++k) sum += x[k] * widen(rows[i][k]);
-      totals[j + i] += sum;
+      if (j + i < columns) totals[j + i] += sum;
     }
   }
 }

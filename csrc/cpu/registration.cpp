@@ -1,6 +1,6 @@
 #include "cpu/registration.h"
 
-#include <array>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "pjrt/ffi.h"
@@ -23,13 +23,12 @@ class XlaThreads final : public ThreadPool {
 
 template <const Kernel& kKernel>
 void run_from_ffi(const pjrt::FfiCall& call) {
-  constexpr size_t kMostArrays = 16;
-  std::array<Array, kMostArrays> arrays{};
   const size_t operands = call.operand_count();
   const size_t count = operands + call.result_count();
+  std::vector<Array> arrays(count);
   for (size_t i = 0; i < count; ++i) {
     const pjrt::FfiArray array = i < operands ? call.operand(i) : call.result(i - operands);
-    arrays.at(i) = {array.data, array.dtype, array.dims};
+    arrays[i] = {array.data, array.dtype, array.dims};
   }
   // Kernel::lower has put the operands' shapes first.
   std::span<const int64_t> config = call.config();
@@ -37,7 +36,7 @@ void run_from_ffi(const pjrt::FfiCall& call) {
     operand.dims = config.subspan(1, config[0]);
     config = config.subspan(1 + config[0]);
   }
-  const std::span all = std::span(arrays).first(count);
+  const std::span all(arrays);
   kKernel({all.first(operands), all.subspan(operands), config, XlaThreads(call)});
 }
 
@@ -49,13 +48,13 @@ void register_each(const pjrt::Client& client) {
 }  // namespace
 
 void register_kernels(const pjrt::Client& client) {
-  register_each<kAdam, kAddRows, kAtenMatmul, kAttention, kAttentionBackward, kConvolution,
-                kConvolutionInputGradient, kConvolutionWeightGradient, kDepthwiseConvolution,
-                kDepthwiseConvolutionInputGradient, kDepthwiseConvolutionWeightGradient,
-                kGradientSums, kGroupedConvolution, kGroupedConvolutionInputGradient,
-                kGroupedConvolutionWeightGradient, kLayerNorm, kLayerNormBackward, kMatmul,
-                kMaxPool, kMaximum, kMoments, kRecur, kRecurBackward, kScan, kSoftmax,
-                kSoftmaxBackward, kSort, kSum, kThinAttention, kUnpool>(client);
+  register_each<kAdam, kAddRows, kAtenMatmul, kAttention, kAttentionBackward, kConcatenate,
+                kConvolution, kConvolutionInputGradient, kConvolutionWeightGradient,
+                kDepthwiseConvolution, kDepthwiseConvolutionInputGradient,
+                kDepthwiseConvolutionWeightGradient, kGradientSums, kGroupedConvolution,
+                kGroupedConvolutionInputGradient, kGroupedConvolutionWeightGradient, kLayerNorm,
+                kLayerNormBackward, kMatmul, kMaxPool, kMaximum, kMoments, kRecur, kRecurBackward,
+                kScan, kSoftmax, kSoftmaxBackward, kSort, kSum, kThinAttention, kUnpool>(client);
 }
 
 }  // namespace torch_pjrt::cpu

@@ -13,11 +13,24 @@ using Sixteen = float __attribute__((vector_size(64), aligned(4)));
 template <int kLanes>
 struct VectorOf {
   using Type = Eight;
+  using Words = int32_t __attribute__((vector_size(32), aligned(1), may_alias));
 };
 template <>
 struct VectorOf<16> {
   using Type = Sixteen;
+  using Words = int32_t __attribute__((vector_size(64), aligned(1), may_alias));
 };
+
+inline float sum_of_lanes(const Eight& x) {
+  const auto four =
+      __builtin_shufflevector(x, x, 0, 1, 2, 3) + __builtin_shufflevector(x, x, 4, 5, 6, 7);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+inline float sum_of_lanes(const Sixteen& x) {
+  return sum_of_lanes(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7) +
+                      __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15));
+}
 
 #ifdef __x86_64__
 #define TORCH_PJRT_AVX512 "avx2,fma,avx512f,avx512vl,avx512bw,avx512dq"

@@ -211,9 +211,8 @@ void Reporter::dump(const Cut& cut, const Program* program,
     // What cannot be compiled has no HLO.
     const bool lacks_hlo = program == nullptr && settings_.graph_format == "hlo";
     const ir::Computation computation =
-        program != nullptr
-            ? *program->computation()
-            : compile::ScalarPlan(cut.graph.scalars, nullptr).bind(cut.computation());
+        program != nullptr ? *program->computation()
+                           : compile::ScalarPlan(cut.graph, nullptr).bind(cut.computation());
     text += graph_text(lacks_hlo ? "stablehlo" : settings_.graph_format, computation,
                        compiler.client, compiler.options);
   } catch (const std::exception& error) {

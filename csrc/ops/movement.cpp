@@ -1,4 +1,5 @@
 // Ops that fill, copy, join or mask, and compute nothing.
+#include "cpu/kernels.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -11,7 +12,13 @@ Op join_tensors(Call& call) {
   for (const std::optional<Operand>& part : call.list("tensors")) {
     if (part && part->type.numel() != 0) parts.push_back(convert(call.tensor(*part), type.dtype));
   }
-  return concatenate(parts, call.axis("dim", type.rank()));
+  constexpr size_t kMostFusedParts = 16;
+  const int64_t axis = call.axis("dim", type.rank());
+  if (!call.builder().target.cpu_kernels || parts.size() <= kMostFusedParts)
+    return concatenate(parts, axis);
+  const int64_t rows = product(pick(type.dims, range(0, axis)));
+  for (Op& part : parts) part = reshape(part, {rows, part.numel() / rows});
+  return cpu::kConcatenate.lower(parts, {}, {{type.dtype, {rows, type.numel() / rows}}})[0];
 }
 
 Op flip(Call& call) {

@@ -75,8 +75,7 @@ std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
   options.target.cpu_kernels = false;
   if (format == "stablehlo") options.target = hlo::portable_target();
   options.source_lines = options.source_lines && source_lines;
-  return debug::graph_text(format,
-                           compile::ScalarPlan(cut.graph.scalars, nullptr).bind(cut.computation()),
+  return debug::graph_text(format, compile::ScalarPlan(cut.graph, nullptr).bind(cut.computation()),
                            runtime.client(), options);
 }
 

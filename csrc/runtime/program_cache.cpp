@@ -83,9 +83,9 @@ Program& ProgramCache::program_for(const trace::Cut& cut, ExecutorChoice choice)
     return *earlier;
   }
   const Stopwatch stopwatch;
-  Program program(
-      cut, compile::ScalarPlan(cut.graph.scalars, earlier != nullptr ? &earlier->plan() : nullptr),
-      made_ + 1, earlier != nullptr ? earlier->runs() : 0);
+  Program program(cut,
+                  compile::ScalarPlan(cut.graph, earlier != nullptr ? &earlier->plan() : nullptr),
+                  made_ + 1, earlier != nullptr ? earlier->runs() : 0);
   compile_if_due(program, cut, choice);
   ++made_;
   const bool is_from_disk = program.code() != nullptr && program.code()->is_from_disk();

@@ -15,7 +15,7 @@ Outcome StageCache::run(ir::Computation stage, std::span<const Argument> argumen
   auto found = entries_.find(key);
   if (found == entries_.end() || !found->second.plan.fits(scalars)) {
     const ScopedCost cost(Cost::kCompiling, site);
-    compile::ScalarPlan plan(scalars, found != entries_.end() ? &found->second.plan : nullptr);
+    compile::ScalarPlan plan(stage.graph, found != entries_.end() ? &found->second.plan : nullptr);
     entries_.erase(key);
     if (entries_.size() >= kCapacity || (entries_.size() % 16 == 15 && spare_mappings() <= 0))
       clear();
