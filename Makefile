@@ -56,7 +56,11 @@ operators: install
 bench: install
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/steps.py --chart build/steps.svg
-	$(BIN)/python benchmarks/steps.py --pretrained --modes eager lazy
+	$(BIN)/python benchmarks/steps.py training --chart build/architectures.svg
+	$(BIN)/python benchmarks/steps.py inference
+	$(BIN)/python benchmarks/steps.py pretrained
+	$(BIN)/python benchmarks/steps.py encoder
+	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/memory.py
 	TORCH_PJRT_EXECUTOR=compile $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py

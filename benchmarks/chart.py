@@ -7,10 +7,12 @@ COLORS = {
     "eager": "#c9ced6",
     "fused": "#9aa3b0",
     "inductor": "#5f6b7a",
+    "jax": "#d9a441",
+    "onnxruntime": "#d9a441",
     "lazy": "#5aa9e6",
     "openxla": "#1b63ad",
 }
-LEFT, TOP, PLOT_HEIGHT, GROUP_WIDTH = 36, 56, 220, 140
+LEFT, TOP, PLOT_HEIGHT = 36, 56, 220
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle", size: int = 12) -> str:
@@ -26,8 +28,9 @@ def _box(x: float, y: float, width: float, height: float, color: str) -> str:
 def bars(modes: Sequence[str], speeds: Mapping[str, Sequence[float]]) -> str:
     """Each speed is a multiple of the first mode's."""
     highest = math.ceil(max(max(each) for each in speeds.values()))
-    width, floor = LEFT + GROUP_WIDTH * len(speeds), TOP + PLOT_HEIGHT
-    unit, bar = PLOT_HEIGHT / highest, (GROUP_WIDTH - 20) / len(modes)
+    group_width = max(26 * len(modes), 96)
+    width, floor = LEFT + group_width * len(speeds), TOP + PLOT_HEIGHT
+    unit, bar = PLOT_HEIGHT / highest, (group_width - 20) / len(modes)
     parts = [
         _box(0, 0, width, floor + 28, "white"),
         _text(LEFT, 18, f"Steps a second, as a multiple of {modes[0]}'s", "start", 14),
@@ -39,8 +42,8 @@ def bars(modes: Sequence[str], speeds: Mapping[str, Sequence[float]]) -> str:
         y = floor - level * unit
         parts += [_box(LEFT, y, width, 1, "#e3e6ea"), _text(LEFT - 6, y + 4, f"{level}x", "end")]
     for group, (name, values) in enumerate(speeds.items()):
-        start = LEFT + group * GROUP_WIDTH
-        parts.append(_text(start + GROUP_WIDTH / 2, floor + 18, name))
+        start = LEFT + group * group_width
+        parts.append(_text(start + group_width / 2, floor + 18, name))
         for i, (mode, value) in enumerate(zip(modes, values, strict=True)):
             x, y = start + 10 + i * bar, floor - value * unit
             parts.append(_box(x, y, bar - 2, value * unit, COLORS[mode]))

@@ -116,6 +116,11 @@ def resnet50(trains: bool) -> Task:
     return Task(model, torch.randn(4, 3, 224, 224), torch.randint(1000, (4,)), optimizer)
 
 
+def minilm() -> Task:
+    model = Logits("SequenceClassification", "sentence-transformers/all-MiniLM-L6-v2")
+    return Task(model.eval(), torch.randint(1000, 30000, (8, 128)), torch.randint(2, (8,)), None)
+
+
 TASKS: dict[str, Callable[[], Task]] = {
     "mlp": mlp,
     "small convnet": small_convnet,

@@ -14,12 +14,22 @@ from typing import NamedTuple
 import chart
 import torch
 import trainer
-from models import PRETRAINED, TASKS, Task
+from architectures import INFERENCE, TRAINING
+from models import PRETRAINED, TASKS, Task, minilm
+from peers import PEERS
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 ROUNDS = 7
 SECONDS_PER_TURN = 0.3
+#: The models of each, and their modes.
+SUITES: dict[str, tuple[Mapping[str, Callable[[], Task]], str]] = {
+    "reference": (TASKS, "eager fused inductor jax lazy openxla"),
+    "training": (TRAINING, "fused lazy"),
+    "inference": (INFERENCE, "eager lazy"),
+    "pretrained": (PRETRAINED, "eager lazy"),
+    "encoder": ({"all-MiniLM-L6-v2 inference": minilm}, "eager onnxruntime lazy"),
+}
 
 
 class Times(NamedTuple):
@@ -47,8 +57,12 @@ def compare(make_task: Callable[[], Task], modes: Sequence[str]) -> Times:
 
 def operations_in_step(make_task: Callable[[], Task]) -> int:
     eager = trainer.Trainer(make_task, "eager")
-    # The counter does not know the CPU's fused attention.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # The counter knows neither the CPU's fused attention nor oneDNN's LSTM.
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        FlopCounterMode(display=False) as counter,
+    ):
         eager.step()
     return int(counter.get_total_flops())
 
@@ -87,14 +101,15 @@ def report(tasks: Mapping[str, Callable[[], Task]], modes: list[str], picture: P
 
 
 def main() -> None:
-    known = TASKS | PRETRAINED
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=trainer.MODES, default=list(trainer.MODES))
-    parser.add_argument("--models", nargs="+", choices=known, default=list(TASKS))
-    parser.add_argument("--pretrained", action="store_const", dest="models", const=list(PRETRAINED))
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="reference")
+    parser.add_argument("--modes", nargs="+", choices=[*trainer.MODES, *PEERS])
+    parser.add_argument("--models", nargs="+", help="some of the suite's")
     parser.add_argument("--chart", type=Path, help="where to draw the speeds, as SVG")
     arguments = parser.parse_args()
-    report({name: known[name] for name in arguments.models}, arguments.modes, arguments.chart)
+    tasks, modes = SUITES[arguments.suite]
+    chosen = {name: tasks[name] for name in arguments.models or tasks}
+    report(chosen, arguments.modes or modes.split(), arguments.chart)
 
 
 if __name__ == "__main__":

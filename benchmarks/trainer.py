@@ -8,11 +8,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from models import Task
+from peers import PEERS
 
 import torch_pjrt
 
@@ -60,15 +61,16 @@ class WarmUp(NamedTuple):
     losses: list[float]
 
 
-_trainer: Trainer
+_step: Callable[[], Any]
 
 
 def _start(make_task: Callable[[], Task], mode: str, cache: str) -> None:
-    global _trainer
+    global _step
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.environ["TORCH_PJRT_EXECUTOR"] = "compile"  # The steady state, without waiting for it.
     os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None)
-    _trainer = Trainer(make_task, mode)
+    torch.manual_seed(0)
+    _step = (PEERS[mode](make_task()) if mode in PEERS else Trainer(make_task, mode)).step
 
 
 @contextlib.contextmanager
@@ -85,7 +87,7 @@ def worker(make_task: Callable[[], Task], mode: str) -> Iterator[ProcessPoolExec
 
 def warm_up() -> WarmUp:
     start = time.perf_counter()
-    losses = [_trainer.step().item() for _ in range(WARM_UP_STEPS)]
+    losses = [_step().item() for _ in range(WARM_UP_STEPS)]
     return WarmUp(time.perf_counter() - start, losses)
 
 
@@ -93,7 +95,7 @@ def seconds_per_step(steps: int) -> float:
     time.sleep(PAUSE)
     start = time.perf_counter()
     for _ in range(steps):
-        loss = _trainer.step()
+        loss = _step()
     loss.item()
     return (time.perf_counter() - start) / steps
 
@@ -103,7 +105,7 @@ def seconds_to_record() -> float:
     samples = []
     for _ in range(7):
         start = time.perf_counter()
-        loss = _trainer.step()
+        loss = _step()
         samples.append(time.perf_counter() - start)
         loss.item()
     return statistics.median(samples)

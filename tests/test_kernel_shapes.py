@@ -108,6 +108,9 @@ def test_dense_convolutions(dtype):
     image = torch.randn(3, 37, 13, 11)
     last = image.contiguous(memory_format=torch.channels_last)
     cases = [(F.conv2d, x, torch.randn(21, 37, 1, 1)) for x in (image, last, image[..., :3, :3])]
+    filters = torch.randn(70, 37, 3, 3).contiguous(memory_format=torch.channels_last)
+    cases.append((lambda x, w: F.conv2d(x, w, stride=2), last, filters))
+    cases.append((F.conv_transpose2d, last, torch.randn(37, 5, 1, 1)))
     cases.append((lambda x, w: F.conv2d(x, w, padding=1), image, torch.randn(40, 37, 3, 3)))
     cases.append((lambda x, w: F.conv_transpose2d(x, w, None, 2), image, torch.randn(37, 9, 2, 2)))
     check(cases, dtype)
@@ -145,6 +148,39 @@ def test_recurrent_layers(kind):
             outcomes.append([y, *torch.autograd.grad(loss, [given, *model.parameters()])])
         for actual, expected in zip(*outcomes, strict=True):
             near(actual, expected, torch.float32)
+
+
+def test_norms_in_either_layout():
+    def batch_norm(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    image, affine = torch.randn(7, 39, 23, 19) + 2, torch.randn(2, 39)
+    cases = [
+        (batch_norm, x, *affine) for x in (image, image.movedim(1, 3).contiguous().movedim(3, 1))
+    ]
+    cases.append((lambda x, *affine: F.group_norm(x, 13, *affine), image, *affine))
+    check(cases, torch.float32)
+
+
+def test_resampling_and_pooling():
+    image = torch.randn(3, 5, 17, 9)
+    functions = [
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.interpolate(x, scale_factor=(2, 4), mode="bicubic"),
+        lambda x: F.interpolate(x, scale_factor=3),
+        lambda x: F.adaptive_avg_pool2d(x, (5, 4)),
+        lambda x: F.pad(x, (3, 1, 0, 2), "reflect"),
+        # Without clipping, the gradient of this would take terabytes.
+        lambda x: F.avg_pool2d(x, (100_000, 100_000), ceil_mode=True),
+        lambda x: F.avg_pool2d(x, (40, 3), padding=(3, 1), ceil_mode=True),
+    ]
+    check([(function, image) for function in functions], torch.float32)
+
+
+def test_joining_many_tensors():
+    for dtype, dim in ((torch.bfloat16, 0), (torch.int64, 1), (torch.complex64, 2)):
+        parts = [(9 * torch.randn(3, 5, 7).narrow(dim, 0, i % 4)).to(dtype) for i in range(50)]
+        same(torch.cat([each.to("xla") for each in parts], dim), torch.cat(parts, dim))
 
 
 def test_adding_rows():

@@ -36,6 +36,8 @@ PROGRAM = """
         add(lambda x, w: F.conv2d(x, w, padding=padding), image, weight)
     add(lambda x, w: F.conv2d(x, w, None, 2, 1), (3, 5, 14, 33), (20, 5, 3, 3))
     add(lambda x, w: F.conv2d(x, w, None, 2, 1, groups=5), (3, 5, 14, 33), (5, 1, 3, 3))
+    add(lambda x, w: F.conv2d(x.movedim(3, 1), w), (3, 14, 33, 5), (20, 5, 3, 3))
+    add(lambda x: F.interpolate(x, (9, 40), mode="bilinear"), (2, 3, 14, 33))
     add(lambda x: x.sort().values[torch.tensor([3, 0, 3])], (5, 300))
     for kind, gates in ((torch.gru, 3), (torch.rnn_tanh, 1)):
         options = False, 1, 0, True, False, False
@@ -70,7 +72,9 @@ KERNELS = (
     *(f"grouped_{name}" for name in CONVOLUTIONS),
     *(f"depthwise_{name}" for name in CONVOLUTIONS),
     "add_rows",
+    "resample",
     "sort",
+    "transpose",
     "thin_attention",
     "matmul",
     "max_pool",

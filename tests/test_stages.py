@@ -149,3 +149,19 @@ def test_collectives_that_ranks_start_in_opposite_orders_stay_in_one_stage():
         work.wait()
     same(torch.cat(tensors).flip(0), torch.tensor([-4.0] * 4 + [-2.0] * 4))
     assert stages() >= 3
+
+
+def test_a_longer_unrolled_loop_compiles_few_more_stages():
+    def compiled_for(length):
+        sequence, weight = torch.randn(4, length, 6), torch.randn(6, 6) / 3
+        before, results = counter("StagesCompiled"), []
+        for device in ("xla", "cpu"):
+            x, w = sequence.to(device), weight.to(device)
+            states = [x[:, 0]]
+            for t in range(length):
+                states.append(torch.tanh(states[-1] @ w + x[:, t]))
+            results.append(torch.stack(states))
+        same(*results)
+        return counter("StagesCompiled") - before
+
+    assert 0 < compiled_for(600) <= compiled_for(100) + 2

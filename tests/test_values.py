@@ -262,3 +262,10 @@ def test_the_tail_of_gelus_gradient_keeps_its_digits():
 
     x = torch.linspace(-5.1, -4, 50)
     same(slope(x.to("xla")), slope(x.double()).float(), rtol=1e-4, atol=0)
+
+
+def test_a_window_that_is_all_padding_passes_no_gradient():
+    """The CPU writes it out of bounds."""
+    x = torch.ones(1, 2, 1, 21, device="xla", requires_grad=True)
+    F.max_pool2d(x, 2, 2, 1, 3, ceil_mode=True).sum().backward()
+    same(x.grad, torch.zeros(x.shape))

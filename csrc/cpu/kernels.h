@@ -29,12 +29,14 @@ extern const Kernel kMaximum;
 extern const Kernel kMoments;
 extern const Kernel kRecur;
 extern const Kernel kRecurBackward;
+extern const Kernel kResample;
 extern const Kernel kScan;
 extern const Kernel kSoftmax;
 extern const Kernel kSoftmaxBackward;
 extern const Kernel kSort;
 extern const Kernel kSum;
 extern const Kernel kThinAttention;
+extern const Kernel kTranspose;
 extern const Kernel kUnpool;
 
 // With fewer rows, columns or queries, a product is nearly one with a vector.

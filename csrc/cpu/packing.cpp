@@ -143,6 +143,11 @@ void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t 
 void widen_block(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
   if (from.dtype == DType::kF32) return copy_block(from.as_floats(), rows, columns, to, to_row);
   if (from.column == 1) return widen_rows(from, rows, columns, to, to_row);
+  if (from.column == rows && rows * columns <= kStagedRows * kStagedColumns) {  // One short run.
+    alignas(64) Staged tile;
+    widen_rows(from.transposed(), 1, rows * columns, tile.data(), 0);
+    return copy_block({tile.data(), 1, rows}, rows, columns, to, to_row);
+  }
   for_each_staged(columns, rows,
                   [&](int64_t j, int64_t i, int64_t wide, int64_t high, float* tile) {
                     widen_rows(from.from(i, j).transposed(), wide, high, tile, kStagedColumns);

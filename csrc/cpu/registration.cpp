@@ -54,7 +54,8 @@ void register_kernels(const pjrt::Client& client) {
                 kDepthwiseConvolutionWeightGradient, kGradientSums, kGroupedConvolution,
                 kGroupedConvolutionInputGradient, kGroupedConvolutionWeightGradient, kLayerNorm,
                 kLayerNormBackward, kMatmul, kMaxPool, kMaximum, kMoments, kRecur, kRecurBackward,
-                kScan, kSoftmax, kSoftmaxBackward, kSort, kSum, kThinAttention, kUnpool>(client);
+                kResample, kScan, kSoftmax, kSoftmaxBackward, kSort, kSum, kThinAttention,
+                kTranspose, kUnpool>(client);
 }
 
 }  // namespace torch_pjrt::cpu

@@ -178,6 +178,8 @@ Op gather(Op x, Op indices) {
   const Dims rest = pick(x.dims(), range(indexed, x.rank()));
   const Type type{x.dtype(), joined(pick(indices.dims(), range(0, batch)), rest)};
   if (x.numel() == 0 || type.numel() == 0) return full(x.builder(), type, 0);
+  // Else whatever makes an element would be done again for each index that names it.
+  if (type.numel() > x.numel() && !x.is_constant()) x = materialized(x);
   const std::string leading = join(range(0, indexed));
   return x.builder().emit(
       "stablehlo.gather", {x, indices}, type,

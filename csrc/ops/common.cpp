@@ -81,6 +81,13 @@ bool is_for_kernels(Op x) {
   return x.builder().target.cpu_kernels && x.dtype() == DType::kF32 && x.numel() != 0;
 }
 
+bool has_channels_last(Op x) {
+  return x.rank() > 2 && x.origin() &&
+         x.origin()->permutation == inverse_permutation(channels_last_order(x.rank()));
+}
+
+Dims channels_last_order(int64_t rank) { return joined(joined({0}, range(2, rank)), {1}); }
+
 Op transposed(Op matrices) {
   const int64_t first = matrices.rank() - 2;
   return transpose(matrices, joined(range(0, first), {first + 1, first}));

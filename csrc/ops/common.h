@@ -17,6 +17,9 @@ Op sigmoid(Op x);
 Op lerp(Op start, Op end, Op weight);
 // Whether a tuned kernel may take this array.
 bool is_for_kernels(Op x);
+// Whether `x` is made of an array that has the second axis last, and the order of that one's axes.
+bool has_channels_last(Op x);
+Dims channels_last_order(int64_t rank);
 // Batches of matrices, multiplied along one of the last two axes of each, plus any bias for each
 // column.
 Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis, Op bias = {});

@@ -28,6 +28,34 @@ constexpr ConvolutionKernels kDepthwiseKernels{cpu::kDepthwiseConvolution,
                                                cpu::kDepthwiseConvolutionInputGradient,
                                                cpu::kDepthwiseConvolutionWeightGradient};
 
+// [sample, channel, ...] as a matrix with a column for each channel.
+Op by_pixels(Op x) {
+  return reshape(transpose(x, channels_last_order(x.rank())), {x.numel() / x.dim(1), x.dim(1)});
+}
+
+Op from_pixels(Op x, const Dims& dims) {
+  const Dims order = channels_last_order(std::ssize(dims));
+  return transpose(reshape(x, pick(dims, order)), inverse_permutation(order));
+}
+
+// These two change the layout, and not the value.
+Op laid_channels_first(Op x) {
+  if (!has_channels_last(x) || x.dtype() != DType::kF32) return x;
+  const int64_t pixels = x.numel() / x.dim(0) / x.dim(1);
+  const Op stored = reshape(by_pixels(x), {x.dim(0), pixels, x.dim(1)});
+  return reshape(
+      cpu::kTranspose.lower({stored}, {}, {{DType::kF32, {x.dim(0), x.dim(1), pixels}}})[0],
+      x.dims());
+}
+
+Op laid_channels_last(Op x) {
+  const int64_t pixels = x.numel() / x.dim(0) / x.dim(1);
+  const Op planes = reshape(x, {x.dim(0), x.dim(1), pixels});
+  return from_pixels(
+      cpu::kTranspose.lower({planes}, {}, {{DType::kF32, {x.dim(0), pixels, x.dim(1)}}})[0],
+      x.dims());
+}
+
 class Convolution {
  public:
   explicit Convolution(const Call& call)
@@ -96,19 +124,32 @@ class Convolution {
     return is_tuned ? &kGroupedConvolutionKernels : nullptr;
   }
 
+  // Images with their channels last give a result with its channels last, as on the CPU.
   Op kernel(const cpu::Kernel& tuned, Op a, Op b, const Dims& result) const {
-    if (kernels_ != &kDepthwiseKernels)
-      return tuned.lower({a, b}, config_, {{DType::kF32, result}}, workspace_bytes_)[0];
-    // Where the first array has its channels last, all images are taken and given so.
-    const Dims last = joined(joined({0}, range(2, a.rank())), {1});
-    const bool channels_last = a.origin() && a.origin()->permutation == inverse_permutation(last);
-    const Dims images = channels_last ? last : range(0, a.rank());
     const bool gives_weight = &tuned == &kernels_->weight_gradient;
-    const Dims order = gives_weight ? range(0, a.rank()) : images;
-    const Ops results =
-        tuned.lower({transpose(a, images), gives_weight ? transpose(b, images) : b},
-                    joined(config_, {channels_last ? 1 : 0}), {{DType::kF32, pick(result, order)}});
-    return transpose(results[0], inverse_permutation(order));
+    const bool channels_last = has_channels_last(a) || (gives_weight && has_channels_last(b));
+    if (kernels_ == &kDepthwiseKernels) {
+      const Dims images = channels_last ? channels_last_order(a.rank()) : range(0, a.rank());
+      const Dims order = gives_weight ? range(0, a.rank()) : images;
+      const Ops results = tuned.lower(
+          {transpose(a, images), gives_weight ? transpose(b, images) : b},
+          joined(config_, {channels_last ? 1 : 0}), {{DType::kF32, pick(result, order)}});
+      return transpose(results[0], inverse_permutation(order));
+    }
+    if (channels_last && is_pointwise(gives_weight ? result : b.dims())) {
+      if (gives_weight) return reshape(matmul_along(by_pixels(b), 0, by_pixels(a), 0), result);
+      const Op weight = reshape(convert(b, DType::kF32), {b.dim(0), b.dim(1)});
+      return from_pixels(
+          matmul_along(by_pixels(a), 1, weight, &tuned == &kernels_->forward ? 1 : 0), result);
+    }
+    const Op made = tuned.lower({laid_channels_first(a), laid_channels_first(b)}, config_,
+                                {{DType::kF32, result}}, workspace_bytes_)[0];
+    return channels_last && !gives_weight ? laid_channels_last(made) : made;
+  }
+
+  bool is_pointwise(const Dims& weight) const {
+    return groups_ == 1 && product(weight) == weight[0] * weight[1] && product(stride_) == 1 &&
+           padding_ == Dims(spatial_, 0);
   }
 
   // The kernel's tables of offsets and of padding. ATen's, for groups, copies its operands.

@@ -26,7 +26,7 @@ Op inverse_deviation(Call& call, const Moments& moments) {
 // Each channel's sums of grad and of grad * (x - mean), with the summed axes kept.
 Ops gradient_sums(Op grad, Op x, Op mean, const Dims& axes) {
   const Op channels = by_channel(x, axes);
-  if (!is_for_kernels(x) || channels.dim(2) < 16)
+  if (!is_for_kernels(x) || (channels.dim(2) < 16 && channels.dim(2) != 1))
     return {keep_axes(sum_of(grad, axes), axes), keep_axes(sum_of(grad * (x - mean), axes), axes)};
   return cpu::kGradientSums.lower({by_channel(grad, axes), channels, mean}, {},
                                   {mean.type(), mean.type()});
@@ -103,13 +103,29 @@ Results layer_norm_backward(Call& call) {
           sum_of(grad, rows)};
 }
 
-// [sample, channel, place], so that loops over it have long rows. Channels that lie last stay
-// there.
-Op in_planes(Op x) {
-  const bool is_transposed = x.origin() && x.origin()->kind == hlo::Origin::kTranspose;
-  if (x.rank() <= 3 || is_transposed || !x.builder().target.is_xla_cpu) return x;
-  return reshape(x, {x.dim(0), x.dim(1), product(pick(x.dims(), range(2, x.rank())))});
-}
+// Batch norm's arrays as they lie, with the channels second and all other neighbours joined, so
+// that loops over them have long rows.
+class ChannelLayout {
+ public:
+  explicit ChannelLayout(Op input)
+      : order_(range(0, input.rank())), stored_(input.dims()), joined_(input.dims()) {
+    if (!input.builder().target.is_xla_cpu || input.rank() < 3 || input.numel() == 0) return;
+    const int64_t channels = input.dim(1);
+    joined_ = {input.dim(0), channels, input.numel() / input.dim(0) / channels};
+    if (!has_channels_last(input)) return;
+    order_ = channels_last_order(input.rank());
+    stored_ = pick(input.dims(), order_);
+    joined_ = {input.numel() / channels, channels};
+  }
+
+  Op join(Op x) const { return reshape(transpose(x, order_), joined_); }
+  Op restore(Op x) const { return transpose(reshape(x, stored_), inverse_permutation(order_)); }
+
+ private:
+  Dims order_;
+  Dims stored_;
+  Dims joined_;
+};
 
 Op per_channel(Call& call, Name name, Op x) {
   return along(call.tensor(name, x.dtype()), 1, x.rank());
@@ -123,7 +139,9 @@ void update_running(Call& call, Name name, Op latest) {
 }
 
 Results batch_norm(Call& call) {
-  const Op x = in_planes(call.widened("input"));
+  const Op input = call.widened("input");
+  const ChannelLayout layout(input);
+  const Op x = layout.join(input);
   const Dims axes = other_axes(x.rank(), {1});
   Moments used;
   if (call.flag("training")) {
@@ -138,14 +156,16 @@ Results batch_norm(Call& call) {
       used.deviation ? inverse_deviation(call, used) : inverse_deviation(call, used.variance);
   Op out = (x - used.mean) * (call.has("weight") ? scale * per_channel(call, "weight", x) : scale);
   if (call.has("bias")) out = out + per_channel(call, "bias", x);
-  return {out, used.mean, scale};
+  return {layout.restore(out), used.mean, scale};
 }
 
 Results batch_norm_backward(Call& call) {
-  const Op x = in_planes(call.widened("input"));
+  const Op input = call.widened("input");
+  const ChannelLayout layout(input);
+  const Op x = layout.join(input);
   const Dims axes = other_axes(x.rank(), {1});
   const bool training = call.flag("train");
-  const Op grad = reshape(call.tensor("grad_out", x.dtype()), x.dims());
+  const Op grad = layout.join(call.tensor("grad_out", x.dtype()));
   const Op scale = training ? per_channel(call, "save_invstd", x)
                             : inverse_deviation(call, per_channel(call, "running_var", x));
   const Op mean = per_channel(call, training ? "save_mean" : "running_mean", x);
@@ -153,8 +173,8 @@ Results batch_norm_backward(Call& call) {
   const auto count = static_cast<double>(product(pick(x.dims(), axes)));
   const Op slope = sums[1] * scale * scale / count;
   const Op factor = call.has("weight") ? scale * per_channel(call, "weight", x) : scale;
-  return {(training ? grad - sums[0] / count - (x - mean) * slope : grad) * factor, sums[1] * scale,
-          sums[0]};
+  return {layout.restore((training ? grad - sums[0] / count - (x - mean) * slope : grad) * factor),
+          sums[1] * scale, sums[0]};
 }
 
 // [batch, group, channel within it, place].

@@ -44,10 +44,14 @@ class Step {
 
 Results adam_by_kernel(const Step& step, bool decoupled) {
   Ops operands = {step.parameter, step.state("exp_avgs"), step.state("exp_avg_sqs"), step.grad};
+  // The update is elementwise, so it takes the arrays as they lie.
+  const Dims order = has_channels_last(step.parameter) ? channels_last_order(step.parameter.rank())
+                                                       : range(0, step.parameter.rank());
+  for (Op& each : operands) each = transpose(each, order);
   for (const char* name : {"lr", "beta1", "beta2", "weight_decay", "eps", "state_steps"})
     operands.push_back(step.setting(name));
-  const Ops updated =
-      cpu::kAdam.lower(operands, {decoupled}, std::vector(3, step.parameter.type()));
+  Ops updated = cpu::kAdam.lower(operands, {decoupled}, std::vector(3, operands[0].type()));
+  for (Op& each : updated) each = transpose(each, inverse_permutation(order));
   step.write("self", updated[0]);
   step.write("exp_avgs", updated[1]);
   step.write("exp_avg_sqs", updated[2]);

@@ -1,5 +1,6 @@
 // Pooling in fixed windows, over the last two or three axes.
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "cpu/kernels.h"
@@ -30,6 +31,17 @@ struct Pooling {
           (output[i] - 1) * window.strides[i] + (sizes[i] - 1) * window.window_dilation[i] + 1;
       window.high.push_back(std::max<int64_t>(reach - input[i] - window.low[i], 0));
     }
+  }
+
+  // A lone window that reaches past the input is cut short. Models pool globally with huge ones.
+  Pooling clipped() const {
+    Pooling shorter = *this;
+    for (size_t i = 0; i < input.size(); ++i) {
+      if (output[i] != 1) continue;
+      shorter.sizes[i] -= std::exchange(shorter.window.high[i], 0);
+      shorter.window.strides[i] = shorter.sizes[i];
+    }
+    return shorter;
   }
 
   // Whether the windows lie side by side from the corner on, with no gap or overlap.
@@ -201,13 +213,15 @@ Op window_divisors(Call& call, const Pooling& pooling, DType dtype) {
 Op avg_pool(Call& call) {
   const Op x = call.widened("self");
   const Pooling pooling(call, x.dims(), call.result().dims);
-  return sum_window(x, pooling.sizes, pooling.window) / window_divisors(call, pooling, x.dtype());
+  const Pooling summed = pooling.clipped();
+  return sum_window(x, summed.sizes, summed.window) / window_divisors(call, pooling, x.dtype());
 }
 
 Op avg_pool_backward(Call& call) {
   const Op grad = call.widened("grad_output");
-  const Pooling pooling(call, call.result().dims, grad.dims());
-  const Op shares = grad / window_divisors(call, pooling, grad.dtype());
+  const Pooling given(call, call.result().dims, grad.dims());
+  const Op shares = grad / window_divisors(call, given, grad.dtype());
+  const Pooling pooling = given.clipped();
   if (pooling.tiles()) return spread_over_tiles(shares, pooling, 0);
   Dims low;
   Dims high;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "cpu/kernels.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -161,6 +162,27 @@ struct Taps {
     return select(eq(factors, 0), 0, x * factors);
   }
 
+  // The axis gets `size`, which is that of the inputs if `is_backward`.
+  Op by_kernel(Op x, int64_t axis, int64_t size, bool is_backward) const {
+    Dims targets;
+    Dims origins;
+    std::vector<double> factors;
+    for (int64_t i = 0; i < std::ssize(inputs); ++i) {
+      if (weights[i] == 0) continue;
+      targets.push_back(i / width);
+      origins.push_back(inputs[i]);
+      factors.push_back(weights[i]);
+    }
+    if (is_backward) std::swap(targets, origins);
+    hlo::Builder& builder = x.builder();
+    const int64_t outer = product(pick(x.dims(), range(0, axis)));
+    const int64_t inner = x.numel() / outer / x.dim(axis);
+    const Ops operands = {reshape(x, {outer, x.dim(axis), inner}), builder.integers(targets),
+                          builder.integers(origins), builder.reals(factors, DType::kF32)};
+    return reshape(cpu::kResample.lower(operands, {}, {{DType::kF32, {outer, size, inner}}})[0],
+                   replaced(x.dims(), axis, {size}));
+  }
+
   int64_t outputs;
   int64_t width = 0;
   Dims inputs;
@@ -173,15 +195,22 @@ Op resample(Call& call, MixOf mix_of, bool is_backward) {
   Op x = call.widened(0);
   if (x.numel() == 0) return call.builder().real(0, x.dtype());
   const int64_t first = x.rank() - call.spatial_rank;
-  for (int64_t axis = x.rank() - 1; axis >= first; --axis) {
+  // The last axis is the slowest to mix, so that is done where an enlargement is still small.
+  Dims axes = range(first, x.rank());
+  if (!is_backward) std::ranges::reverse(axes);
+  for (const int64_t axis : axes) {
     const int64_t size = call.result().dims[axis];
-    if (is_backward) {
-      const Taps taps(call, mix_of, {axis - first, size, x.dim(axis)});
+    const Taps taps(
+        call, mix_of,
+        {axis - first, is_backward ? size : x.dim(axis), is_backward ? x.dim(axis) : size});
+    if (is_for_kernels(x) &&
+        (is_backward ? taps.repeats != 1 : taps.repeats == 0 && taps.width > 1)) {
+      x = taps.by_kernel(x, axis, size, is_backward);
+    } else if (is_backward) {
       const Op shares = broadcast_in_dim(x, replaced(x.dims(), axis, {taps.outputs, taps.width}),
                                          other_axes(x.rank() + 1, {axis + 1}));
       x = taps.scattered(taps.weighted(shares, axis), axis, size);
     } else {
-      const Taps taps(call, mix_of, {axis - first, x.dim(axis), size});
       const Op terms = taps.weighted(taps.gathered(x, axis), axis);
       x = taps.width == 1 ? reshape(terms, replaced(x.dims(), axis, {size}))
                           : sum_of(terms, {axis + 1});

@@ -46,6 +46,7 @@ MOVES = [
     "torch.cat([{x}, {like}], {dim})",
     "torch.cat([{x}[{tail}], {x}[{head}], {x}], {dim})",
     "torch.stack([{x}, {like}], {dim})",
+    "torch.cat([{x}[{head}], {x}[{tail}]] * 9, {dim})",
     "F.pad({x}, ({offset}, {small}), value={number})",
     *_each("F.pad({x}, (1, {stride}), '@')", "reflect replicate circular"),
 ]
@@ -158,6 +159,8 @@ LAYERS = [
     "F.avg_pool2d({image}, {small}, {stride}, {padding}, count_include_pad={flag})",
     "F.adaptive_avg_pool2d({image}, {small})",
     "F.interpolate({image}, scale_factor=2)",
+    "F.interpolate({image}, scale_factor=2, mode='bilinear')",
+    "F.conv2d({image}.contiguous(memory_format=torch.channels_last), {filters})",
     "F.layer_norm({x}, {shape}[-1:])",
     "F.layer_norm({x}, {shape}[-1:], {row}, {row})",
     "F.rms_norm({x}, {shape}[-1:], eps=1e-6)",

@@ -183,6 +183,14 @@ void test_rows(const Draw& up_to) {
   const Dims pair = {2, row[0]};
   expect_total(run_on_ones(kAddRows, {pair, pair, column, column, column}, {pair}),
                row[0] * (2 + column[0]));
+  expect_all(run_on_ones(kTranspose, {cube}, {pick(cube, {0, 2, 1})}), 1);
+  expect_all(run_on_ones(kConcatenate, {all, all}, {{all[0], 2 * all[1]}}), 1);
+  const Dims lines = {cube[0], 2, up_to(2) == 1 ? 1 : row[0]};
+  expect_total(run_on_ones(kResample, {lines, row, row, row}, {lines}),
+               cube[0] * row[0] * lines[2]);
+  const Dims columns = {cube[1], cube[0], 1};
+  expect_all(run_on_ones(kMoments, {columns}, {column, column, column}, {one}), 1);
+  expect_all(run_on_ones(kGradientSums, {columns, columns, column}, {column, column}), cube[1]);
   const Dims first = {2, up_to(300)};
   expect_all(run_on_ones(kSort, {{2, 299 + row[0]}}, {first, first}, {1}), 1);
   const Dims pooled = {cube[0], cube[1], (cube[2] - 1) / 2 + 1};

@@ -7,8 +7,17 @@ from support.native import run_native
 
 HERE = Path(__file__).parent
 IR = ["base/*", "hlo/*", "ir/*", "pjrt/b*", "pjrt/*memory"]
-KERNELS = ["kernel", "*attention", "convolution", "depthwise", "gemm", "mat*", "microkernel"]
-KERNELS += ["normalization", "packing", "pooling", "recurrent", "s*", "winograd"]
+KERNELS = ["kernel", "*attention", "con*", "depthwise", "gemm", "mat*", "microkernel"]
+KERNELS += [
+    "normalization",
+    "packing",
+    "pooling",
+    "recurrent",
+    "resampling",
+    "s*",
+    "transpose",
+    "winograd",
+]
 
 
 def test_stages_are_made_from_a_computation_alone(tmp_path):
