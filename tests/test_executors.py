@@ -329,3 +329,20 @@ def test_a_kernel_gets_the_tensors_that_only_it_reads():
     x, labels = torch.randn(3, 5), torch.tensor([[3, 0, -1, 0, 0]] * 3)
     gradient = torch.func.grad(F.multilabel_margin_loss)
     same(gradient(x.to("xla"), labels.to("xla")), gradient(x, labels))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_interpreted_arithmetic_gives_the_cpus_bits(dtype):
+    def program(x):
+        views = x, x[..., 3:40], x[:, :1], x.transpose(0, 1), x[..., :1], x[..., ::2], x[1, 2, 3]
+        results = [x.float(), x.bfloat16().float(), x.add(x, alpha=2), x**3, x.float().rsqrt()]
+        for a in views:
+            results += [-a, a**2, a.bfloat16(), a.clone().mul_(a)]
+            partners = (a, a[:1], a[..., :1], a[0]) if a.dim() else (x,)
+            results += [op(a, b) for op in (torch.add, torch.sub, torch.mul, torch.div) for b in partners]
+        return results
+
+    _C.set_executor("interpret")
+    x = torch.randn(3, 5, 67).to(dtype)
+    x[0, 0, :4] = torch.tensor([0, torch.inf, torch.nan, 1e-39])
+    same(program(x.to("xla")), program(x), rtol=0, atol=0)

@@ -269,3 +269,8 @@ def test_a_window_that_is_all_padding_passes_no_gradient():
     x = torch.ones(1, 2, 1, 21, device="xla", requires_grad=True)
     F.max_pool2d(x, 2, 2, 1, 3, ceil_mode=True).sum().backward()
     same(x.grad, torch.zeros(x.shape))
+
+
+def test_interpolation_spreads_an_infinity_as_the_cpu_does():
+    x = torch.tensor([[[[1, torch.inf, 2, 3], [1, 1, 1, 1]]]])
+    same(*(F.interpolate(each, scale_factor=2, mode="bilinear") for each in (x.to("xla"), x)))

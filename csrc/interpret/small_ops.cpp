@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "interpret/small_arithmetic.h"
+
 namespace torch_pjrt::interpret {
 namespace {
 
@@ -118,8 +120,10 @@ bool reduce_flags(ir::Evaluation& call) {
 
 ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
   const auto is_unusual = [](const BoundOp::Tensor& each) {
-    return each.is_conj || each.is_neg || each.geometry.stored.numel() > kMostSmallElements ||
-           each.geometry.extent == 0;
+    return each.is_conj || each.is_neg || each.geometry.extent == 0;
+  };
+  const auto is_large = [](const BoundOp::Tensor& each) {
+    return each.geometry.stored.numel() > kMostSmallElements;
   };
   const std::optional<size_t> returned =
       bound.returns.size() == 1 ? bound.returns[0] : std::nullopt;
@@ -128,6 +132,8 @@ ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
   std::string_view name = bound.op.operator_name().name;
   name.remove_prefix(name.rfind(':') + 1);
   if (name.ends_with('_')) name.remove_suffix(1);
+  if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, result)) return vectorized;
+  if (std::ranges::any_of(bound.tensors, is_large)) return nullptr;
   const ir::Geometry& first = bound.tensors[0].geometry;
   if (name == "copy") {
     const bool is_plain =

@@ -120,7 +120,7 @@ Mix adaptive(const Call& /*call*/, const Axis& axis, int64_t output) {
 
 // Every output's mix, filled up to one width with taps of no weight.
 struct Taps {
-  Taps(const Call& call, MixOf mix_of, const Axis& axis) : outputs(axis.outputs) {
+  Taps(const Call& call, MixOf mix_of, const Axis& axis) : outputs(axis.outputs), skips_zeros(mix_of != linear && mix_of != cubic) {
     std::vector<Mix> mixes;
     for (int64_t i = 0; i < outputs; ++i) mixes.push_back(mix_of(call, axis, i));
     for (const Mix& mix : mixes) width = std::max(width, std::ssize(mix));
@@ -154,12 +154,11 @@ struct Taps {
                            reshape(x, replaced(rest, axis, {outputs * width})), std::plus<>());
   }
 
-  // Not a plain product, through whose zeros a NaN would spread.
   Op weighted(Op x, int64_t axis) const {
     if (width == 1 && std::ranges::count(weights, 1.0) == outputs) return x;
     const Op factors = reshape(x.builder().reals(weights, x.dtype()),
                                joined({outputs, width}, Dims(x.rank() - axis - 2, 1)));
-    return select(eq(factors, 0), 0, x * factors);
+    return skips_zeros ? select(eq(factors, 0), 0, x * factors) : x * factors;
   }
 
   // The axis gets `size`, which is that of the inputs if `is_backward`.
@@ -168,7 +167,7 @@ struct Taps {
     Dims origins;
     std::vector<double> factors;
     for (int64_t i = 0; i < std::ssize(inputs); ++i) {
-      if (weights[i] == 0) continue;
+      if (skips_zeros && weights[i] == 0) continue;
       targets.push_back(i / width);
       origins.push_back(inputs[i]);
       factors.push_back(weights[i]);
@@ -184,6 +183,8 @@ struct Taps {
   }
 
   int64_t outputs;
+  // A NaN spreads through a tap of no weight, so only those that the CPU has too are multiplied.
+  bool skips_zeros;
   int64_t width = 0;
   Dims inputs;
   std::vector<double> weights;

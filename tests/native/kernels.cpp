@@ -55,7 +55,8 @@ std::vector<float> run_on_ones(const Kernel& kernel, const std::vector<Dims>& op
   }
   std::vector<Array> inputs;
   for (const ArraySpec* spec = kernel.operands.begin(); const Dims& dims : operands) {
-    const DType type = (spec++)->dtype.value_or(dtype);
+    const DType type = spec->dtype.value_or(dtype);
+    if (!spec->repeats) ++spec;
     inputs.push_back({memory.emplace_back(ones(type, product(dims))).data(), type, dims});
   }
   kernel({inputs, outputs, config, SerialPool()});

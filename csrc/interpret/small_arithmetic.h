@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include "interpret/bound_op.h"
+#include "ir/primitive.h"
+
+namespace torch_pjrt::interpret {
+
+// By the loops of cpu/arithmetic.h, or null if they do not serve. `name` has no namespace, and no
+// sign of being in place.
+ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_view name,
+                                              const ir::Geometry& result);
+
+}  // namespace torch_pjrt::interpret
