@@ -339,7 +339,9 @@ def test_small_interpreted_arithmetic_gives_the_cpus_bits(dtype):
         for a in views:
             results += [-a, a**2, a.bfloat16(), a.clone().mul_(a)]
             partners = (a, a[:1], a[..., :1], a[0]) if a.dim() else (x,)
-            results += [op(a, b) for op in (torch.add, torch.sub, torch.mul, torch.div) for b in partners]
+            results += [
+                op(a, b) for op in (torch.add, torch.sub, torch.mul, torch.div) for b in partners
+            ]
         return results
 
     _C.set_executor("interpret")

@@ -295,8 +295,10 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 
 WorkPtr Backend::endCoalescing() { return finished_work(OpType::COALESCED, {}); }
 
-WorkPtr Backend::barrier(const c10d::BarrierOptions& /*options*/) {
-  communicator_->barrier();
+WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  const bool has_timeout = options.timeout != c10d::kUnsetTimeout;
+  communicator_->barrier(has_timeout ? std::optional(transport::bounded(options.timeout))
+                                     : std::nullopt);
   return finished_work(OpType::BARRIER, {});
 }
 

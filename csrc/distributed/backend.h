@@ -28,6 +28,9 @@ class Backend final : public c10d::Backend {
   const std::string getBackendName() const override { return "xla"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override;
+  // Every rank counts from zero.
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return communicator_->collectives(); }
   // Calls are coalesced anyway, into the program.
   void startCoalescing() override {}
   WorkPtr endCoalescing() override;

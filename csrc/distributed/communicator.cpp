@@ -227,6 +227,7 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
                     name_of(collective.reduction), " is not defined for ",
                     name_of(collective.dtype));
   check_open();
+  ++collectives_;
   if (like.is_xla()) {
     CacheKey key = {kCollective};
     collective.append_to(key);
@@ -244,12 +245,13 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
   split_on_host(output, outputs);
 }
 
-void Communicator::barrier() {
+void Communicator::barrier(transport::Timeout timeout) {
+  ++collectives_;
   const DeviceScope scope(device_);
   tensor::with_torch_errors([] {
     runtime::Runtime::get().cut(trace::Cause::here(trace::Cause::kPeers, "a barrier was called"));
   });
-  run_in_order([group = group_] { group.run(Collective{}, nullptr, nullptr); });
+  run_in_order([=, group = group_] { group.run(Collective{}, nullptr, nullptr, timeout); });
 }
 
 void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {

@@ -33,7 +33,9 @@ class Communicator {
   void run(transport::Collective collective, at::TensorList inputs, at::TensorList outputs);
   // Whether several such calls are much dearer than one with all their tensors.
   bool prefers_few_calls(const at::Tensor& like);
-  void barrier();
+  void barrier(transport::Timeout timeout);
+  // How many have been called. A compiled graph's count once, when it is captured.
+  uint64_t collectives() const { return collectives_; }
 
   void send(const at::Tensor& tensor, int64_t peer, int64_t tag);
   // Reserves the next message from `peer` with this tag, and returns its number.
@@ -70,6 +72,7 @@ class Communicator {
   // Tells this group's primitives from those of any other, on any device.
   int64_t serial_;
   Cache<std::vector<ir::PrimitivePtr>> primitives_;
+  std::atomic<uint64_t> collectives_ = 0;
   std::atomic<bool> closed_ = false;
   std::mutex mutex_;
   std::map<std::pair<int64_t, int64_t>, int64_t> claimed_;

@@ -9,7 +9,8 @@ namespace torch_pjrt::distributed {
 transport::Engine& engine_of(int device);
 
 struct Group {
-  void run(const transport::Collective& collective, const void* input, void* output) const;
+  void run(const transport::Collective& collective, const void* input, void* output,
+           transport::Timeout timeout = std::nullopt) const;
 
   transport::Engine& engine;
   transport::GroupId id;

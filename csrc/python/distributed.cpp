@@ -23,6 +23,7 @@ void bind_distributed(py::module_& module) {
             transport::Membership{name, rank, members, transport::bounded(timeout)},
             distributed::rendezvous_at(store, make_gloo, check_interrupt));
       }))
+      .def("_get_sequence_number_for_group", &Backend::getSequenceNumberForGroup)
       .def_property_readonly("local_size", &Backend::local_size)
       .def_property_readonly("sharing_failure", &Backend::sharing_failure);
   module.def("set_world_group_finder", [](const py::function& find) {

@@ -164,7 +164,7 @@ int64_t Engine::start(GroupId id, const Collective& collective, const void* inpu
   return group.started;
 }
 
-void Engine::finish(GroupId id, int64_t number) {
+void Engine::finish(GroupId id, int64_t number, Timeout timeout) {
   Lock lock(mutex_);
   const std::shared_ptr<Group> group = find(id);
   const std::deque<Operation>& queue = group->operations;
@@ -172,7 +172,8 @@ void Engine::finish(GroupId id, int64_t number) {
         {.reached = [&] { return group->completed >= number; },
          .title = [&] { return queue.front().title(); },
          .needed = [&] { return queue.front().needed(group->links); },
-         .absent = [&] { return queue.front().absent(); }});
+         .absent = [&] { return queue.front().absent(); },
+         .timeout = timeout});
 }
 
 void Engine::send(GroupId id, int64_t peer, const Envelope& envelope, const void* data) {
@@ -270,6 +271,7 @@ void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
   uint64_t varies = group.varies;
   while (!goal.reached() && !group.failure) {
     const Clock::time_point now = Clock::now();
+    const std::chrono::milliseconds timeout = goal.timeout.value_or(group.timeout);
     if (std::exchange(varies, group.varies) != group.varies) group_moved = now;
     if (advance_all()) {
       anything_moved = now;
@@ -279,10 +281,10 @@ void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
       lock.lock();
     } else if (const auto obstacle = group.obstacle(goal)) {
       if (!group.advance()) group.fail(*obstacle);  // The peer may have written its part just now.
-    } else if (now - group_moved > group.timeout) {
+    } else if (now - group_moved > timeout) {
       const Dims absent = goal.absent();
       group.fail(str_cat(goal.title(), " timed out on rank ", group.members[group.rank], " after ",
-                         group.timeout.count(), " ms: ranks [",
+                         timeout.count(), " ms: ranks [",
                          join(pick(group.members, absent.empty() ? goal.needed() : absent)),
                          absent.empty() ? "] stopped partway" : "] have not arrived"));
     } else {

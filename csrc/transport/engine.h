@@ -12,6 +12,7 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "transport/mailbox.h"
@@ -21,6 +22,8 @@
 namespace torch_pjrt::transport {
 
 using GroupId = int64_t;
+// If absent, the group's.
+using Timeout = std::optional<std::chrono::milliseconds>;
 // The name of the group of all ranks, which ends only when a rank does.
 constexpr std::string_view kDefaultGroup = "default";
 
@@ -37,7 +40,7 @@ class Engine {
 
   // The buffers must stay until finish returns or throws, or the group is aborted.
   int64_t start(GroupId id, const Collective& collective, const void* input, void* output);
-  void finish(GroupId id, int64_t number);
+  void finish(GroupId id, int64_t number, Timeout timeout = std::nullopt);
 
   void send(GroupId id, int64_t peer, const Envelope& envelope, const void* data);
   // Takes message `number` of those that `peer` sent with the envelope's tag.
@@ -60,6 +63,7 @@ class Engine {
     std::function<Dims()> needed;
     std::function<Dims()> absent;
     bool any_peer_will_do = false;
+    Timeout timeout;
   };
 
   std::shared_ptr<Group> find(GroupId id);

@@ -1,6 +1,7 @@
 """Where this rank stands in its job. A rank has one device, and is a process or else a thread.
 
-For a process the launcher's variables say so, else the default process group; else it is alone.
+For a process the default process group says so, else the launcher's variables; else it is alone.
+The group comes first, since some launchers count nodes in `RANK` and `WORLD_SIZE`.
 """
 
 import contextlib
@@ -56,14 +57,13 @@ _thread_rank._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def rank() -> int:
     if are_threads():
         return _thread_rank()
-    given = settings.rank()
-    return given if given is not None else dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() else settings.rank() or 0
 
 
 def world_size() -> int:
     if are_threads():
         return len(_thread_states)
-    return settings.world_size() or (dist.get_world_size() if dist.is_initialized() else 1)
+    return dist.get_world_size() if dist.is_initialized() else settings.world_size() or 1
 
 
 def local_rank() -> int:

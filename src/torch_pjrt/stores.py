@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlparse
@@ -34,9 +36,42 @@ def _connect(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     return store
 
 
+def _has_several_agents() -> bool:
+    """Under torchrun each node has one, and each counts restarts by itself."""
+    return (settings.text("GROUP_WORLD_SIZE") or "1") != "1" and not ranks.are_threads()
+
+
 def attempt() -> str:
-    """A prefix for keys, since the store outlives a restart."""
-    return f"attempt {settings.text('TORCHELASTIC_RESTART_COUNT') or 0}"
+    """A prefix for keys that tells restarts apart, where all ranks count them alike."""
+    count = None if _has_several_agents() else settings.text("TORCHELASTIC_RESTART_COUNT")
+    return f"attempt {count or 0}"
+
+
+def _agree_on_token(store: dist.Store, rank: int, world_size: int) -> str:
+    """Rank 0 answers every ticket, those of dead ranks too, until all the living have its token."""
+    if rank != 0:
+        token = store.get(f"answer {store.add('tickets', 1)}").decode()
+        store.add(token, 1)
+        return token
+    token, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
+    while (joined := store.add(token, 0) + 1) < world_size:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"timed out with {joined} of {world_size} ranks at the store")
+        issued = store.add("tickets", 0)
+        for ticket in range(answered + 1, issued + 1):
+            store.set(f"answer {ticket}", token)
+        answered = issued
+        time.sleep(0.005)
+    return token
+
+
+def _unused_part(store: dist.Store, purpose: str, rank: int, world_size: int) -> dist.Store:
+    """The store outlives a restart, and Gloo would trust its old keys. Every rank must call this."""
+    part = dist.PrefixStore(f"{attempt()} {purpose}", store)
+    if not _has_several_agents():
+        return part
+    return dist.PrefixStore(_agree_on_token(part, rank, world_size), store)
 
 
 def rendezvous(
@@ -46,9 +81,8 @@ def rendezvous(
     rank = int(given.get("rank", ranks.rank()))
     world_size = int(given.get("world_size", -1))
     world_size = world_size if world_size > 0 else ranks.world_size()
-    # The store outlives both a destroyed group and a restart, and Gloo would trust its old keys.
-    prefix = f"{attempt()} init {next(_inits())}"
-    yield dist.PrefixStore(prefix, _connect(rank, world_size, timeout)), rank, world_size
+    store = _connect(rank, world_size, timeout)
+    yield _unused_part(store, f"init {next(_inits())}", rank, world_size), rank, world_size
 
 
 @ranks.per_rank
@@ -63,4 +97,4 @@ def job_store() -> dist.Store:
 
 
 def for_plugin() -> dist.Store:
-    return dist.PrefixStore(f"{attempt()} plugin", job_store())
+    return _unused_part(job_store(), "plugin", ranks.rank(), ranks.world_size())

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_pjrt import device_module
+from torch_pjrt.distributed import batch_norm
 from torch_pjrt.patches.registry import Edits, Put, Replace, patch
 
 
@@ -164,3 +165,36 @@ def save_asynchronously_over_gloo(saver: ModuleType) -> Edits:
         return stock_save(*args, process_group=process_group, **kwargs)
 
     yield Replace(saver, "async_save", async_save)
+
+
+@patch("torch.nn.modules.batchnorm")
+def synchronize_batch_norm(module: ModuleType) -> Edits:
+    """`SyncBatchNorm` refuses devices that it does not know, and would read the counts to the host."""
+    stock_forward = module.SyncBatchNorm.forward
+
+    @functools.wraps(stock_forward)
+    def forward(norm: Any, input: torch.Tensor) -> Any:
+        if not (input.is_xla and norm.training and dist.is_initialized()):
+            return stock_forward(norm, input)
+        norm._check_input_dim(input)
+        norm._check_non_zero_input_channels(input)
+        return batch_norm.train(norm, input)
+
+    yield Replace(module.SyncBatchNorm, "forward", forward)
+
+
+@patch("torch.distributed")
+def take_an_xla_device_id(module: ModuleType) -> Edits:
+    """PyTorch takes only a device of its own accelerator. An xla group is bound to a device anyway."""
+    stock_init = module.init_process_group
+
+    @functools.wraps(stock_init)
+    def init_process_group(backend: Any = None, *args: Any, **kwargs: Any) -> None:
+        device = kwargs.get("device_id")
+        if isinstance(device, torch.device) and device.type == "xla":
+            device_module.set_device(kwargs.pop("device_id"))
+            backend = backend or "xla"
+        stock_init(backend, *args, **kwargs)
+
+    for owner in (module, module.distributed_c10d):
+        yield Replace(owner, "init_process_group", init_process_group)
