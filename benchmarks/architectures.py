@@ -80,7 +80,7 @@ def llama(dtype: torch.dtype = torch.float32, width: int = 384) -> Task:
         parts = RotaryAttention(width), SwiGLU(width, 1024)
         layers += [Residual(nn.RMSNorm(width), part) for part in parts]
     task = _tokens([*layers, nn.RMSNorm(width)], width, 2048, (4, 128))
-    return task._replace(model=task.model.append(Apply(Tensor.float)).to(dtype))
+    return task._replace(model=nn.Sequential(task.model.to(dtype), Apply(Tensor.float)))
 
 
 def mobilenet() -> Task:
@@ -175,7 +175,10 @@ def unet() -> Task:
 
 
 def recurrent(kind: type[nn.LSTM | nn.GRU]) -> Task:
-    layers = [kind(256, 256, num_layers=2, batch_first=True), Apply(lambda outputs: outputs[0])]
+    layers: list[nn.Module] = [
+        kind(256, 256, num_layers=2, batch_first=True),
+        Apply(lambda outputs: outputs[0]),
+    ]
     return _tokens(layers, 256, 512, (32, 64))
 
 

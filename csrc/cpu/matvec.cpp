@@ -41,7 +41,7 @@ void add_dot_products(const float* x, const Element* matrix, int64_t stride, int
                       int64_t columns, double* totals) {
   using Vector = VectorOf<kLanes>::Type;
   constexpr int64_t kAtOnce = 4;
-  constexpr int kParts = sizeof(float) / sizeof(Element);
+  constexpr int kParts = 4 / sizeof(Element);
   constexpr int64_t kStep = int64_t{kLanes} * kParts;
   const int64_t ahead = std::max<int64_t>(kAtOnce * stride, kBytesAhead / sizeof(Element));
   const int64_t whole = depth / kStep * kStep;

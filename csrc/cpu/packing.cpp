@@ -123,10 +123,10 @@ void store_rows(Strided sums, int64_t rows, int64_t columns, const float* bias, 
         if (added == nullptr) {
 #pragma omp simd
           for (int64_t j = 0; j < count; ++j) out[j] = narrow(in[j]);
-        } else {
-#pragma omp simd
-          for (int64_t j = 0; j < count; ++j) out[j] = narrow(in[j] + added[j]);
+          continue;
         }
+#pragma omp simd
+        for (int64_t j = 0; j < count; ++j) out[j] = narrow(in[j] + added[j]);
       }
     };
     if (to.dtype == DType::kF32) return store(floats(to) + start, [](float x) { return x; });

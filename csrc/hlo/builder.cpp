@@ -76,7 +76,7 @@ std::optional<int64_t> Op::known_integer() const { return builder().definitions_
 
 bool Op::is_constant() const { return builder().definitions_[id_].is_constant; }
 
-std::optional<Origin>& Op::origin() const { return builder().definitions_[id_].origin; }
+Origin& Op::origin() const { return builder().definitions_[id_].origin; }
 
 bool& Op::is_linear() const { return builder().definitions_[id_].is_linear; }
 

@@ -36,7 +36,7 @@ class Op {
   std::optional<int64_t> known_integer() const;
   // Whether it depends on no parameter and no barrier, so that the compiler can work it out.
   bool is_constant() const;
-  std::optional<Origin>& origin() const;
+  Origin& origin() const;
   // Whether its element `i` is worked out from element `i` of stored arrays, whatever its shape.
   bool& is_linear() const;
   std::string name() const { return '%' + std::to_string(id_); }
@@ -50,9 +50,9 @@ using Ops = std::vector<Op>;
 
 // What a rearranged value was made from, so that a later op can start there.
 struct Origin {
-  enum Kind : uint8_t { kReshape, kTranspose, kBroadcast };
+  enum Kind : uint8_t { kNone, kReshape, kTranspose, kBroadcast };
 
-  Kind kind;
+  Kind kind = kNone;
   Op source;
   // Of a transpose.
   Dims permutation;
@@ -98,7 +98,7 @@ class Builder {
     bool is_constant = false;
     bool is_linear = false;
     std::optional<int64_t> integer;
-    std::optional<Origin> origin;
+    Origin origin;
   };
 
   Op define(const Type& type);

@@ -12,9 +12,9 @@ namespace {
 constexpr int64_t kFewestElements = 4096;
 constexpr int64_t kLongRow = 64;
 
-bool comes_from(Op x, Origin::Kind kind) { return x.origin() && x.origin()->kind == kind; }
+bool comes_from(Op x, Origin::Kind kind) { return x.origin().kind == kind; }
 
-bool is_splat(Op x) { return comes_from(x, Origin::kBroadcast) && x.origin()->source.rank() == 0; }
+bool is_splat(Op x) { return comes_from(x, Origin::kBroadcast) && x.origin().source.rank() == 0; }
 
 // Empty unless the operands are transposes of one order, and broadcasts.
 Dims shared_permutation(const Ops& operands) {
@@ -22,11 +22,11 @@ Dims shared_permutation(const Ops& operands) {
   for (Op x : operands) {
     if (comes_from(x, Origin::kBroadcast)) continue;
     if (!comes_from(x, Origin::kTranspose) ||
-        x.origin()->source.dim(-1) < std::min<int64_t>(x.dim(-1), 16) ||
-        (!shared.empty() && shared != x.origin()->permutation)) {
+        x.origin().source.dim(-1) < std::min<int64_t>(x.dim(-1), 16) ||
+        (!shared.empty() && shared != x.origin().permutation)) {
       return {};
     }
-    shared = x.origin()->permutation;
+    shared = x.origin().permutation;
   }
   return shared;
 }
@@ -56,7 +56,7 @@ Dims loop_dims(const Ops& operands) {
 
 template <typename Rearrange>
 Ops each_rearranged(Ops operands, const Dims& dims, const Rearrange& rearrange) {
-  for (Op& x : operands) x = is_splat(x) ? broadcast_to(x.origin()->source, dims) : rearrange(x);
+  for (Op& x : operands) x = is_splat(x) ? broadcast_to(x.origin().source, dims) : rearrange(x);
   return operands;
 }
 

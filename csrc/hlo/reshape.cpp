@@ -21,17 +21,14 @@ Op reshape(Op x, const Dims& dims) {
   return result;
 }
 
-Op before_reshape(Op x) {
-  const std::optional<Origin>& origin = x.origin();
-  return origin && origin->kind == Origin::kReshape ? origin->source : x;
-}
+Op before_reshape(Op x) { return x.origin().kind == Origin::kReshape ? x.origin().source : x; }
 
 Op flatten(Op x) { return reshape(x, {x.numel()}); }
 
 Op transpose(Op x, const Dims& permutation) {
   if (std::ranges::is_sorted(permutation)) return x;
-  if (const std::optional<Origin> origin = x.origin(); origin && origin->kind == Origin::kTranspose)
-    return transpose(origin->source, pick(origin->permutation, permutation));
+  if (const Origin& origin = x.origin(); origin.kind == Origin::kTranspose)
+    return transpose(origin.source, pick(origin.permutation, permutation));
   const Dims dims = pick(x.dims(), permutation);
   Dims moved = permutation;
   std::erase_if(moved, [&](int64_t axis) { return x.dim(axis) == 1; });

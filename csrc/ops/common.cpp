@@ -82,8 +82,8 @@ bool is_for_kernels(Op x) {
 }
 
 bool has_channels_last(Op x) {
-  return x.rank() > 2 && x.origin() &&
-         x.origin()->permutation == inverse_permutation(channels_last_order(x.rank()));
+  return x.rank() > 2 &&
+         x.origin().permutation == inverse_permutation(channels_last_order(x.rank()));
 }
 
 Dims channels_last_order(int64_t rank) { return joined(joined({0}, range(2, rank)), {1}); }

@@ -110,7 +110,7 @@ Op add_outer_product(Call& call) {
   return add_to_self(call, with_last_axis(promoted(call, "vec1")) * promoted(call, "vec2"));
 }
 
-Op add_product(Call& call) {
+Op add_matmul_to_self(Call& call) {
   const Type& self = call.type_of("self");
   const bool is_bias =
       self.rank() == 1 && call.result().rank() > 1 && self.dims[0] == call.result().dims.back() &&
@@ -161,7 +161,7 @@ Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis, Op bias) {
 void add_matmul(Table& table) {
   const Traits complex{.complex = true, .contracts = true};
   table.add("mm bmm mv dot", [](Call& call) { return matmul_at(call, 0, true); }, complex);
-  table.add("addmm baddbmm addmv", add_product, complex);
+  table.add("addmm baddbmm addmv", add_matmul_to_self, complex);
   table.add(
       "addbmm",
       [](Call& call) {

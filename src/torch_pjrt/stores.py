@@ -67,7 +67,7 @@ def _agree_on_token(store: dist.Store, rank: int, world_size: int) -> str:
 
 
 def _unused_part(store: dist.Store, purpose: str, rank: int, world_size: int) -> dist.Store:
-    """The store outlives a restart, and Gloo would trust its old keys. Every rank must call this."""
+    """The store outlives a restart, and Gloo would trust its old keys. All ranks must call this."""
     part = dist.PrefixStore(f"{attempt()} {purpose}", store)
     if not _has_several_agents():
         return part

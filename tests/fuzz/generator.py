@@ -312,6 +312,11 @@ class Operands:
         return self.image + ".detach()" * may_miss
 
     @property
+    def bounded_image(self):
+        """Attention whose scores are all NaN is NaN or zero on the CPU, by its vectors' width."""
+        return f"{self.image}.tanh().nan_to_num()"
+
+    @property
     def channels(self):
         return (1, 1, 1, *self.shape)[-3]
 

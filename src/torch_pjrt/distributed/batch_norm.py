@@ -19,7 +19,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def train(norm: torch.nn.SyncBatchNorm, batch: torch.Tensor) -> torch.Tensor:
-    """The module's forward pass in training. Ranks may have batches of other sizes, or empty ones."""
+    """The module's forward pass in training. Ranks' batches may be uneven, or empty."""
     x = batch.to(torch.promote_types(batch.dtype, torch.float32))
     axes, per_channel = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
     own = torch.cat([x.sum(axes), x.new_full((1,), x.numel() // x.shape[1])])

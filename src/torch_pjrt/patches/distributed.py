@@ -169,12 +169,12 @@ def save_asynchronously_over_gloo(saver: ModuleType) -> Edits:
 
 @patch("torch.nn.modules.batchnorm")
 def synchronize_batch_norm(module: ModuleType) -> Edits:
-    """`SyncBatchNorm` refuses devices that it does not know, and would read the counts to the host."""
+    """`SyncBatchNorm` refuses devices that it does not know, and would read the device."""
     stock_forward = module.SyncBatchNorm.forward
 
     @functools.wraps(stock_forward)
     def forward(norm: Any, input: torch.Tensor) -> Any:
-        if not (input.is_xla and norm.training and dist.is_initialized()):
+        if not (input.device.type == "xla" and norm.training and dist.is_initialized()):
             return stock_forward(norm, input)
         norm._check_input_dim(input)
         norm._check_non_zero_input_channels(input)
@@ -185,7 +185,7 @@ def synchronize_batch_norm(module: ModuleType) -> Edits:
 
 @patch("torch.distributed")
 def take_an_xla_device_id(module: ModuleType) -> Edits:
-    """PyTorch takes only a device of its own accelerator. An xla group is bound to a device anyway."""
+    """PyTorch takes only a device of its own accelerator. An xla group has its device anyway."""
     stock_init = module.init_process_group
 
     @functools.wraps(stock_init)
