@@ -274,3 +274,13 @@ def test_a_window_that_is_all_padding_passes_no_gradient():
 def test_interpolation_spreads_an_infinity_as_the_cpu_does():
     x = torch.tensor([[[[1, torch.inf, 2, 3], [1, 1, 1, 1]]]])
     same(*(F.interpolate(each, scale_factor=2, mode="bilinear") for each in (x.to("xla"), x)))
+
+
+def test_an_infinite_gradient_through_a_gru_is_the_cpus():
+    def gradient(device):
+        x, state = sent(normal(1, 1, 3), device), sent(normal(1, 1, 3, seed=1), device)
+        weights = [sent(normal(9, 3, seed=seed), device).requires_grad_() for seed in (2, 3)]
+        y = torch.gru(x, state, weights, False, 1, 0, True, False, False)[0]
+        return torch.autograd.grad(y, weights, torch.full_like(y, torch.inf))
+
+    same(gradient("xla"), gradient("cpu"))

@@ -136,7 +136,7 @@ void retreat(CellKind cell, const CellStep s, float* dh, float* dc, float* d_hid
       const float reset = logistic(s.both(0, j));
       const float kept = logistic(s.both(1, j));
       const float fresh = hyperbolic_tangent(s.input[n] + reset * s.hidden[n]);
-      const float grad = dh[j] * (1 - kept) * (1 - fresh * fresh);
+      const float grad = (dh[j] - dh[j] * kept) * (1 - fresh * fresh);
       d_input[j] = d_hidden[j] = grad * s.hidden[n] * reset * (1 - reset);
       d_input[size + j] = d_hidden[size + j] = dh[j] * (s.h[j] - fresh) * kept * (1 - kept);
       d_input[n] = grad;

@@ -52,7 +52,7 @@ class Cell {
       return {sum, sum, none, dc * gates_[1]};
     }
     if (kind_ == "gru") {
-      const Op fresh = dh * (1 - gates_[1]) * (1 - gates_[2] * gates_[2]);
+      const Op fresh = (dh - dh * gates_[1]) * (1 - gates_[2] * gates_[2]);
       const Op reset = fresh * part(hidden_, 2) * slope(0);
       const Op update = dh * (h_ - gates_[2]) * slope(1);
       return {hlo::concatenate({reset, update, fresh}, 1),

@@ -313,7 +313,7 @@ class Operands:
 
     @property
     def bounded_image(self):
-        """Attention whose scores are all NaN is NaN or zero on the CPU, by its vectors' width."""
+        """Where NaN shows in the CPU's attention depends on the sizes of its vectors and blocks."""
         return f"{self.image}.tanh().nan_to_num()"
 
     @property
@@ -332,7 +332,8 @@ class Operands:
     @cached_property
     def queries(self):
         batch, heads, _, features = (1, 1, 1, *self.shape)[-4:]
-        return self._upload(batch, heads, self.random.choice([1, 1, 3, 5]), features)
+        name = self._upload(batch, heads, self.random.choice([1, 1, 3, 5]), features)
+        return f"{name}.nan_to_num().clamp(-30, 30)"
 
     @cached_property
     def state(self):

@@ -152,7 +152,7 @@ LAYERS = [
     "F.conv_transpose2d({image}, {depthwise_filters}, stride={stride}, groups={channels})",
     "F.linear({x}.bfloat16(), {matrix}.T.bfloat16(), {bias}.bfloat16())",
     "{x}.half() @ {matrix}.half()",
-    "F.scaled_dot_product_attention({queries}, {bounded_image}, {image}, is_causal={flag})",
+    "F.scaled_dot_product_attention({queries}, {bounded_image}, {bounded_image}, is_causal={flag})",
     "torch.gru({image}[0], {state}, [{gru_weights}], False, 1, 0, True, False, False)[0]",
     "F.conv_transpose2d({image}, {filters}.transpose(0, 1), stride={stride})",
     "F.max_pool2d({pooled_image}, {small}, {stride}, {padding}, {dilation}, ceil_mode={flag})",
