@@ -172,6 +172,7 @@ def test_resampling_and_pooling():
         lambda x: F.pad(x, (3, 1, 0, 2), "reflect"),
         # Without clipping, the gradient of this would take terabytes.
         lambda x: F.avg_pool2d(x, (100_000, 100_000), ceil_mode=True),
+        lambda x: F.avg_pool2d(x, 4, 9),
         lambda x: F.avg_pool2d(x, (40, 3), padding=(3, 1), ceil_mode=True),
     ]
     check([(function, image) for function in functions], torch.float32)

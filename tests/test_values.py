@@ -284,3 +284,8 @@ def test_an_infinite_gradient_through_a_gru_is_the_cpus():
         return torch.autograd.grad(y, weights, torch.full_like(y, torch.inf))
 
     same(gradient("xla"), gradient("cpu"))
+
+
+def test_softmax_reaches_the_smallest_normal_number():
+    x = torch.tensor([0, *[-87.32] * 9])
+    same(x.to("xla").softmax(0), x.softmax(0), rtol=1e-5, atol=0)

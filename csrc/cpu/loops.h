@@ -34,7 +34,7 @@ inline float* floats(const Array& array) { return static_cast<float*>(array.data
   const float series = (((high * rest + 1.0F / 6) * rest + 0.5F) * rest + 1) * rest + 1;
   const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23);
   const float bounded = x > 88.37F ? HUGE_VALF : series * power;
-  return x < -87.3F ? 0 : bounded;
+  return x < -87.6F ? 0 : bounded;
 }
 
 [[gnu::always_inline]] inline float logistic(float x) { return 1 / (1 + exponential(-x)); }

@@ -37,7 +37,7 @@ struct Pooling {
   Pooling clipped() const {
     Pooling shorter = *this;
     for (size_t i = 0; i < input.size(); ++i) {
-      if (output[i] != 1) continue;
+      if (output[i] != 1 || window.high[i] == 0) continue;
       shorter.sizes[i] -= std::exchange(shorter.window.high[i], 0);
       shorter.window.strides[i] = shorter.sizes[i];
     }
