@@ -289,3 +289,13 @@ def test_an_infinite_gradient_through_a_gru_is_the_cpus():
 def test_softmax_reaches_the_smallest_normal_number():
     x = torch.tensor([0, *[-87.32] * 9])
     same(x.to("xla").softmax(0), x.softmax(0), rtol=1e-5, atol=0)
+
+
+def test_an_infinite_weight_spoils_only_its_own_pixels_of_a_transposed_convolution():
+    x, weight = normal(2, 19, 3, 4), normal(19, 1, 3, 2)
+    weight[17, 0, 1, 0] = torch.inf
+
+    def spread(*tensors):
+        return F.conv_transpose2d(*tensors, stride=2, padding=(1, 0), groups=19)
+
+    same(spread(x.to("xla"), weight.to("xla")), spread(x.double(), weight.double()).float())

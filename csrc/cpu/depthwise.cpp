@@ -222,6 +222,31 @@ class Tiles {
   Dims last_places_;
 };
 
+// The input's gradient with no product that is not wanted. The tiles also multiply the zeros
+// between and around the gradient's pixels, which makes NaN of an infinite weight.
+void scatter_gradient(const ImageBatch& grad, const ImageBatch& input,
+                      const std::array<Sweep, 2>& axes, const std::vector<float>& filters) {
+  const auto& [down, across] = axes;
+  const int64_t taps = down.taps * across.taps;
+  std::fill_n(input.data, input.count * input.channels * input.height * input.width, 0.0F);
+  for (int64_t plane = 0; plane < grad.count * grad.channels; ++plane) {
+    const int64_t image = plane / grad.channels;
+    const int64_t channel = plane % grad.channels;
+    for (int64_t i = 0; i < grad.height * grad.width * taps; ++i) {
+      const int64_t tap = i % taps;
+      const int64_t row = i / taps / grad.width;
+      const int64_t column = i / taps % grad.width;
+      const int64_t y = row * down.stride + tap / across.taps * down.dilation - down.padding;
+      const int64_t x =
+          column * across.stride + tap % across.taps * across.dilation - across.padding;
+      if (y < 0 || y >= input.height || x < 0 || x >= input.width) continue;
+      *input.at(image, channel, y, x) +=
+          *grad.at(image, channel, row, column) *
+          filters[(channel / lanes() * taps + tap) * lanes() + channel % lanes()];
+    }
+  }
+}
+
 // (input, weight) -> output, or backwards (grad, weight) -> the input's gradient.
 template <bool kBackwards>
 void convolve(const KernelCall& call) {
@@ -238,6 +263,8 @@ void convolve(const KernelCall& call) {
     widen_block(Matrix::of(call.operand(1), taps).from(input.group(i).start, 0).transposed(), taps,
                 input.group(i).size, &filters[i * taps * lanes()], lanes());
   }
+  if (kBackwards && !std::ranges::all_of(filters, [](float x) { return std::isfinite(x); }))
+    return scatter_gradient(input, output, axes_of(call.operand(1).dims, call.config), filters);
   for_each_task(call, tiles.threads(call), input.count * input.groups() * boxes, [&](int64_t task) {
     const Box& box = tiles.boxes[task % boxes];
     const int64_t group = task / boxes / input.count;

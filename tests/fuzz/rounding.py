@@ -223,6 +223,8 @@ class RandomRounding(TorchDispatchMode):
         ulps = ULPS + math.sqrt(terms - 1)
 
         inputs = operands
+        if not composite and isinstance(x := operands[0][0], torch.Tensor) and not _is_float(x):
+            inputs = (x.to(results[0].dtype), *operands[0][1:]), operands[1]
         if noisy and composite:
             inputs = _map_floats(lambda x: self._perturbed_operand(x, ulps, wide), inputs)
         values = _call(func, _widened(inputs, torch.float64) if wide else inputs)
@@ -247,7 +249,9 @@ class RandomRounding(TorchDispatchMode):
             if name.endswith("_norm_backward") and self._chance(0.3):
                 value = value.where(value.isfinite(), self.random.choice([math.nan, math.inf]))
             if overflows[i] is not None:
-                outcome = self.random.choice([math.nan, math.inf, -math.inf, 0])
-                value = value.masked_fill(overflows[i], outcome)
+                outcomes = torch.tensor([math.nan, math.inf, -math.inf, 0], dtype=value.dtype)
+                shape = value.shape if self._chance(0.5) else ()
+                chosen = outcomes[torch.randint(4, shape, generator=self.generator)]
+                value = torch.where(overflows[i], chosen, value)
             values[i] = self._either_zero(value) if composite else value
         return values
