@@ -5,11 +5,12 @@ A time is the median over rounds. A mode whose losses differ stops the run.
 
 import argparse
 import contextlib
+import math
 import statistics
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chart
 import torch
@@ -55,13 +56,23 @@ def compare(make_task: Callable[[], Task], modes: Sequence[str]) -> Times:
     return Times(medians, [each.seconds for each in warm_ups])
 
 
+def operations_in_convolution_backward(
+    gradient: torch.Size, x: torch.Size, weight: torch.Size, *options: Any, out_shape: object
+) -> int:
+    """PyTorch's own count of the weight's gradient takes no account of groups."""
+    *_, transposed, _, _, wanted = options
+    forward = 2 * math.prod(x if transposed else gradient) * math.prod(weight[1:])
+    return forward * int(wanted[0] + wanted[1])
+
+
 def operations_in_step(make_task: Callable[[], Task]) -> int:
     eager = trainer.Trainer(make_task, "eager")
+    counts = {torch.ops.aten.convolution_backward: operations_in_convolution_backward}
     # The counter knows neither the CPU's fused attention nor oneDNN's LSTM.
     with (
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        FlopCounterMode(display=False) as counter,
+        FlopCounterMode(display=False, custom_mapping=counts) as counter,
     ):
         eager.step()
     return int(counter.get_total_flops())

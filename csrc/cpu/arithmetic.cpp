@@ -13,16 +13,18 @@ namespace {
 void load_operand(Matrix operand, int64_t rows, int64_t columns, float* to) {
   if (operand.column == 1) return widen_block(operand, rows, columns, to, columns);
   with_elements(operand.data, operand.dtype, [&](const auto* data) {
-    for (int64_t i = 0; i < rows; ++i) std::fill_n(to + i * columns, columns, widen(data[i * operand.row]));
+    for (int64_t i = 0; i < rows; ++i)
+      std::fill_n(to + i * columns, columns, widen(data[i * operand.row]));
   });
 }
 
 }  // namespace
 
-void apply_arithmetic(Arithmetic op, std::span<const Matrix> operands, int64_t rows, int64_t columns,
-                      const Array& result) {
+void apply_arithmetic(Arithmetic op, std::span<const Matrix> operands, int64_t rows,
+                      int64_t columns, const Array& result) {
   alignas(64) std::array<std::array<float, kMostArithmeticElements>, 2> buffers;
-  for (size_t i = 0; i < operands.size(); ++i) load_operand(operands[i], rows, columns, buffers[i].data());
+  for (size_t i = 0; i < operands.size(); ++i)
+    load_operand(operands[i], rows, columns, buffers[i].data());
   const int64_t count = rows * columns;
   with_widest_vectors([op, count, a = buffers[0].data(), b = buffers[1].data()]<int> {
     const auto each = [&](const auto& value) {

@@ -23,14 +23,15 @@ struct Form {
 const Form* form_named(std::string_view name) {
   using enum Arithmetic;
   static const auto& forms = *new std::map<std::string_view, Form>{
-      {"add", {kAdd, 0, 2, 1}},   {"sub", {kSubtract, 0, 2, 1}}, {"mul", {kMultiply, 0, 2}},
-      {"div", {kDivide, 0, 2}},   {"copy", {kConvert, 1, 1}},    {"neg", {kNegate, 0, 1}},
+      {"add", {kAdd, 0, 2, 1}},    {"sub", {kSubtract, 0, 2, 1}},  {"mul", {kMultiply, 0, 2}},
+      {"div", {kDivide, 0, 2}},    {"copy", {kConvert, 1, 1}},     {"neg", {kNegate, 0, 1}},
       {"pow", {kSquare, 0, 1, 2}}, {"rsqrt", {kInverseRoot, 0, 1}}};
   const auto found = forms.find(name);
   return found != forms.end() ? &found->second : nullptr;
 }
 
-// The one stride with which `view`, broadcast, moves along these axes of the result, if there is one.
+// The one stride with which `view`, broadcast, moves along these axes of the result, if there is
+// one.
 std::optional<int64_t> joint_stride(const ir::Geometry& view, const ir::Geometry& result,
                                     std::span<const int64_t> axes) {
   std::optional<int64_t> innermost;
@@ -51,7 +52,8 @@ struct Layout {
   int64_t columns;
 };
 
-std::optional<Layout> layout_of(const std::vector<const ir::Geometry*>& views, const ir::Geometry& result) {
+std::optional<Layout> layout_of(const std::vector<const ir::Geometry*>& views,
+                                const ir::Geometry& result) {
   const std::span<const int64_t> order = result.stored_order;
   for (size_t split = 0; split <= order.size(); ++split) {
     Layout layout{.columns = product(pick(result.sizes, {order.begin() + split, order.end()}))};
@@ -60,7 +62,8 @@ std::optional<Layout> layout_of(const std::vector<const ir::Geometry*>& views, c
     for (const ir::Geometry* view : views) {
       const std::optional<int64_t> row = joint_stride(*view, result, order.first(split));
       const std::optional<int64_t> column = joint_stride(*view, result, order.subspan(split));
-      if (row && column && *column <= 1) layout.operands.push_back({nullptr, view->dtype, *row, *column});
+      if (row && column && *column <= 1)
+        layout.operands.push_back({nullptr, view->dtype, *row, *column});
     }
     if (layout.operands.size() == views.size()) return layout;
   }
@@ -75,7 +78,8 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
     return view.dtype == DType::kF32 || view.dtype == DType::kBF16;
   };
   const Form* const form = form_named(name);
-  if (form == nullptr || !has_usual_type(result) || result.stored.numel() > cpu::kMostArithmeticElements)
+  if (form == nullptr || !has_usual_type(result) ||
+      result.stored.numel() > cpu::kMostArithmeticElements)
     return nullptr;
   const size_t end = form->first + form->count;
   const bool has_number = form->number != 0;
@@ -92,17 +96,20 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
     const BoundOp::Tensor& given = bound.tensors[hole.index];
     // A copy within one type must keep a NaN's bits. The CPU rounds some mixed operands first.
     const bool converts = given.geometry.dtype != result.dtype;
-    if (!given.operand || !has_usual_type(given.geometry) || converts != (form->op == Arithmetic::kConvert))
+    if (!given.operand || !has_usual_type(given.geometry) ||
+        converts != (form->op == Arithmetic::kConvert))
       return nullptr;
     views.push_back(&given.geometry);
     operands.push_back(*given.operand);
   }
   const std::optional<Layout> layout = layout_of(views, result);
   if (!layout) return nullptr;
-  return [=, layout = *layout, rows = result.stored.numel() / layout->columns](ir::Evaluation& call) {
+  return [=, layout = *layout,
+          rows = result.stored.numel() / layout->columns](ir::Evaluation& call) {
     if (has_number) {
       const ir::Scalar& given = call.scalars.back();
-      const double number = given.dtype == DType::kF64 ? std::bit_cast<double>(given.bits) : static_cast<double>(given.bits);
+      const double number = given.dtype == DType::kF64 ? std::bit_cast<double>(given.bits)
+                                                       : static_cast<double>(given.bits);
       if (number != form->number) return bound(call);
     }
     std::array<cpu::Matrix, 2> matrices{};
@@ -111,8 +118,8 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
       matrices.at(i).data = call.operands[operands[i]].data;
       if (form->op != Arithmetic::kConvert) call.try_reuse(0, operands[i]);
     }
-    cpu::apply_arithmetic(form->op, std::span(matrices).first(operands.size()), rows, layout.columns,
-                          {call.allocate(0), call.result_geometries[0].dtype, {}});
+    cpu::apply_arithmetic(form->op, std::span(matrices).first(operands.size()), rows,
+                          layout.columns, {call.allocate(0), call.result_geometries[0].dtype, {}});
     return true;
   };
 }

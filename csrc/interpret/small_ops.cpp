@@ -132,7 +132,8 @@ ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
   std::string_view name = bound.op.operator_name().name;
   name.remove_prefix(name.rfind(':') + 1);
   if (name.ends_with('_')) name.remove_suffix(1);
-  if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, result)) return vectorized;
+  if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, result))
+    return vectorized;
   if (std::ranges::any_of(bound.tensors, is_large)) return nullptr;
   const ir::Geometry& first = bound.tensors[0].geometry;
   if (name == "copy") {

@@ -120,7 +120,8 @@ Mix adaptive(const Call& /*call*/, const Axis& axis, int64_t output) {
 
 // Every output's mix, filled up to one width with taps of no weight.
 struct Taps {
-  Taps(const Call& call, MixOf mix_of, const Axis& axis) : outputs(axis.outputs), skips_zeros(mix_of != linear && mix_of != cubic) {
+  Taps(const Call& call, MixOf mix_of, const Axis& axis)
+      : outputs(axis.outputs), skips_zeros(mix_of != linear && mix_of != cubic) {
     std::vector<Mix> mixes;
     for (int64_t i = 0; i < outputs; ++i) mixes.push_back(mix_of(call, axis, i));
     for (const Mix& mix : mixes) width = std::max(width, std::ssize(mix));

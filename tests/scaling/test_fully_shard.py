@@ -123,7 +123,7 @@ def test_other_axes_frozen_parameters_and_plain_stablehlo():
 @full_only
 @on_ranks(2)
 def test_offloading_and_a_prefetch_that_nothing_uses():
-    model = sharded(Model(), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    model = sharded(Model(), offload_policy=CPUOffloadPolicy())
     same(list(train(model, sgd(model.parameters()), range(2))), reference()[:2])
     model = sharded(Model())
     model.blocks[0].set_modules_to_backward_prefetch([model.blocks[1]])
