@@ -291,6 +291,18 @@ def test_softmax_reaches_the_smallest_normal_number():
     same(x.to("xla").softmax(0), x.softmax(0), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_logsumexp_of_rows_whose_maximum_is_not_finite(dtype):
+    inf = torch.inf
+    x = torch.tensor([[-inf, -inf], [-inf, 2], [1e4, 1e4], [inf, 1], [torch.nan, 0]]).to(dtype)
+    x = x[:3] if dtype.is_complex else x
+
+    def sums(x):
+        return x.logsumexp(1), x[1:].logsumexp((0, 1), True), x[:, :0].logsumexp(1)
+
+    same(sums(x.to("xla")), sums(x))
+
+
 def test_an_infinite_weight_spoils_only_its_own_pixels_of_a_transposed_convolution():
     x, weight = normal(2, 19, 3, 4), normal(19, 1, 3, 2)
     weight[17, 0, 1, 0] = torch.inf

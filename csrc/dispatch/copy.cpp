@@ -1,6 +1,7 @@
 // The kernels behind Tensor.copy_, Tensor.to, Tensor.clone and Tensor.item.
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty_like_native.h>
 #include <torch/library.h>
@@ -102,7 +103,7 @@ at::Tensor to_copy(const at::Tensor& from, std::optional<c10::ScalarType> dtype,
 }
 
 at::Scalar item(const at::Tensor& tensor) {
-  return at::_local_scalar_dense(tensor::to_host(tensor));
+  return at::native::_local_scalar_dense_cpu(tensor::to_host(tensor));
 }
 
 // Module.to keeps a Parameter's identity, and so its ties, if its data can be swapped in place.

@@ -1,6 +1,9 @@
 // Decides which kernel serves each ATen op. What has none of ours takes PyTorch's
 // composite kernel if it has one, else its decomposition, else the fallback.
 #include <ATen/ATen.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/view_native.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/library.h>
 
@@ -21,17 +24,9 @@ namespace {
 using Overloads = std::multimap<std::string, c10::OperatorHandle>;
 
 // Their CPU kernels touch no data themselves: they change metadata, or call other ATen ops.
-constexpr std::array kDeviceNeutral = {"_reshape_alias",
-                                       "as_strided",
-                                       "is_set_to",
-                                       "native_dropout",
-                                       "native_dropout_backward",
-                                       "set_.source_Storage",
-                                       "set_.source_Tensor",
-                                       "unfold",
-                                       "view",
-                                       "view_as_complex",
-                                       "view_as_real"};
+constexpr std::array kDeviceNeutral = {
+    "is_set_to",          "native_dropout", "native_dropout_backward", "set_.source_Storage",
+    "set_.source_Tensor", "unfold",         "view_as_complex",         "view_as_real"};
 
 // They have no input on the device, or give their answer to the host, so running them on the host
 // costs no extra read and is not counted as a fallback.
@@ -184,6 +179,10 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
   for (const char* name : kDeviceNeutral) {
     library.impl(name, CppFunction::makeFromBoxedFunction<&run_cpu_kernel>());
   }
+  // Nearly every view comes down to one of these, so they are spared the boxing.
+  library.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+  library.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  library.impl("view", TORCH_FN(at::native::view));
   for (const char* name : kHostSide) {
     library.impl(name, CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }

@@ -88,6 +88,13 @@ Op log_add_exp(Op a, Op b) {
   return select(eq(a, b), a + std::log(2.0), maximum(a, b) + log1p(exp(-abs(a - b))));
 }
 
+// An infinite maximum is not taken off, which would make NaN of it.
+Op log_sum_exp(Op x, const Dims& axes) {
+  const Op largest = max_of(is_complex(x.dtype()) ? real(x) : x, axes);
+  const Op shift = convert(select(eq(abs(largest), HUGE_VAL), 0, largest), x.dtype());
+  return log(sum_of(exp(x - keep_axes(shift, axes)), axes)) + shift;
+}
+
 // In float64, as on the CPU, since the gradient exponentiates any error.
 Op log_running_sum(Call& call) {
   const Op x = at_least_1d(call.tensor("self", DType::kF64));
@@ -116,6 +123,7 @@ void add_reductions(Table& table) {
   table.add("sum sum.dim_IntList", reduction(sum_of), complex);
   table.add("mean mean.dim", reduction(mean_of), complex);
   table.add("prod prod.dim_int", reduction(reduce_product), complex);
+  table.add("logsumexp", reduction(log_sum_exp), complex);
   table.add("max amax", reduction(max_of));
   table.add("min amin", reduction(hlo::reduce_min));
   table.add("any any.dim any.dims", logical_reduction(max_of), complex);
