@@ -348,3 +348,20 @@ def test_small_interpreted_arithmetic_gives_the_cpus_bits(dtype):
     x = torch.randn(3, 5, 67).to(dtype)
     x[0, 0, :4] = torch.tensor([0, torch.inf, torch.nan, 1e-39])
     same(program(x.to("xla")), program(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (4, 64), (67, 1), (33, 19), (1, 1024)])
+def test_small_interpreted_ops_along_rows(depth, columns):
+    def program(row, weight, bias, picks):
+        results = [row @ weight[:, :1].expand(-1, columns), bias.view(1, -1).addmm_(row, weight)]
+        for each in (weight, weight.T.contiguous().T, weight.repeat(2, 2)[:depth, :columns]):
+            results += [row @ each, row[0] @ each, bias.addmm(row, each), bias[0].addmm(row, each)]
+            results += [bias.addmm(row, each, alpha=2), bias.addmm(row, each, beta=0)]
+            results += [each.gather(1, picks), each[:1].gather(-1, picks[:1, :1])]
+            results += [each[:3].logsumexp(-1), each[0].logsumexp(0, True), each.logsumexp(0)]
+        return results
+
+    _C.set_executor("interpret")
+    given = torch.randn(1, depth), torch.randn(depth, columns), torch.randn(columns)
+    given += (torch.randint(columns, (depth, 3)),)
+    same(program(*(each.to("xla") for each in given)), program(*given), rtol=1e-5, atol=1e-5)

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "interpret/small_arithmetic.h"
+#include "interpret/small_rows.h"
 
 namespace torch_pjrt::interpret {
 namespace {
@@ -134,6 +135,7 @@ ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
   if (name.ends_with('_')) name.remove_suffix(1);
   if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, result))
     return vectorized;
+  if (ir::Primitive::Evaluate by_rows = row_evaluation(bound, name)) return by_rows;
   if (std::ranges::any_of(bound.tensors, is_large)) return nullptr;
   const ir::Geometry& first = bound.tensors[0].geometry;
   if (name == "copy") {
