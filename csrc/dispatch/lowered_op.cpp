@@ -59,22 +59,17 @@ void prepare_indices(std::span<c10::IValue> arguments) {
   });
 }
 
-double number_in(const ir::Scalar& scalar) {
-  return scalar.dtype == DType::kF64 ? std::bit_cast<double>(scalar.bits)
-                                     : static_cast<double>(scalar.bits);
-}
-
 // The CPU is asked about a scalar outside the dtype's range, once for each order of magnitude.
 void check_scalars(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values,
                    const ops::Traits* traits, const CallPlan& plan, const Arguments& arguments) {
   if (traits != nullptr && traits->are_usual) {
     std::vector<double> numbers;
-    for (const ir::Scalar& scalar : arguments.scalars) numbers.push_back(number_in(scalar));
+    for (const ir::Scalar& scalar : arguments.scalars) numbers.push_back(scalar.as<double>());
     if (!traits->are_usual(numbers)) probe(op, values, traits);
   }
   CacheKey unusual;
   for (int64_t i = 0; i < std::ssize(arguments.scalars); ++i) {
-    const double value = number_in(arguments.scalars[i]);
+    const auto value = arguments.scalars[i].as<double>();
     // Every float type has the infinities and NaN.
     if (!std::isfinite(value) && plan.lowest_scalar == -plan.highest_scalar) continue;
     if (value >= plan.lowest_scalar && value <= plan.highest_scalar) continue;

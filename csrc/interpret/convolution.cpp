@@ -24,11 +24,8 @@ class TunedConvolution {
       config_ = joined(std::move(config_), each);
     }
     is_depthwise_ = cpu::is_depthwise(weight.sizes(), config_);
-    const auto is_row_major = [](const ir::Geometry& result) {
-      return std::ranges::is_sorted(result.stored_order);
-    };
     const bool channels_last =
-        !std::ranges::all_of(call.evaluation.result_geometries, is_row_major);
+        !std::ranges::all_of(call.evaluation.result_geometries, &ir::Geometry::is_stored_row_major);
     // oneDNN is the quicker where it has nothing to rearrange, or has instructions for bfloat16.
     const bool is_slower =
         channels_last || (weight.scalar_type() == at::kBFloat16 && cpu::has_bfloat16_pairs());

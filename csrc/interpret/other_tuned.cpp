@@ -10,11 +10,8 @@ using at::Tensor;
 
 template <bool kDecoupled>
 bool adam(const OwnCall& call) {
-  const auto is_row_major = [](const ir::Geometry& result) {
-    return std::ranges::is_sorted(result.stored_order);
-  };
   if (!suits_float32_kernels(call) ||
-      !std::ranges::all_of(call.evaluation.result_geometries, is_row_major) ||
+      !std::ranges::all_of(call.evaluation.result_geometries, &ir::Geometry::is_stored_row_major) ||
       call.find("amsgrad")->toBool() || call.find("maximize")->toBool() ||
       call.find("found_inf") != nullptr || call.find("grad_scale") != nullptr) {
     return false;

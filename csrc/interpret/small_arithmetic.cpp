@@ -1,7 +1,6 @@
 #include "interpret/small_arithmetic.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 
 #include "cpu/arithmetic.h"
@@ -106,12 +105,7 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
   if (!layout) return nullptr;
   return [=, layout = *layout,
           rows = result.stored.numel() / layout->columns](ir::Evaluation& call) {
-    if (has_number) {
-      const ir::Scalar& given = call.scalars.back();
-      const double number = given.dtype == DType::kF64 ? std::bit_cast<double>(given.bits)
-                                                       : static_cast<double>(given.bits);
-      if (number != form->number) return bound(call);
-    }
+    if (has_number && call.scalars.back().as<double>() != form->number) return bound(call);
     std::array<cpu::Matrix, 2> matrices{};
     for (size_t i = 0; i < operands.size(); ++i) {
       matrices.at(i) = layout.operands[i];

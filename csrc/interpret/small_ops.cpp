@@ -1,7 +1,6 @@
 #include "interpret/small_ops.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "interpret/small_arithmetic.h"
 #include "interpret/small_rows.h"
@@ -19,12 +18,6 @@ struct Side {
   int64_t step = 0;
 };
 
-template <typename Number>
-Number value_as(const ir::Scalar& scalar) {
-  return scalar.dtype == DType::kF64 ? static_cast<Number>(std::bit_cast<double>(scalar.bits))
-                                     : static_cast<Number>(scalar.bits);
-}
-
 using Sides = std::array<Side, 2>;
 using BinaryLoop = void (*)(ir::Evaluation&, const Sides&);
 
@@ -37,7 +30,7 @@ void binary_loop(ir::Evaluation& call, const Sides& sides) {
       data[i] = reinterpret_cast<const Number*>(call.operands[*operand].data);
       call.try_reuse(0, *operand);
     } else {
-      numbers[i] = value_as<Number>(call.scalars[sides[i].scalar]);
+      numbers[i] = call.scalars[sides[i].scalar].as<Number>();
       data[i] = &numbers[i];
     }
   }
@@ -98,7 +91,7 @@ ir::Primitive::Evaluate binary_evaluation(const BoundOp& bound, std::string_view
   const std::optional<Side> other = side_of(bound, bound.holes[1], common, result);
   if (!self || !other) return nullptr;
   return [=, sides = Sides{*self, *other}](ir::Evaluation& call) {
-    if (count == 3 && value_as<double>(call.scalars.back()) != 1) return bound(call);
+    if (count == 3 && call.scalars.back().as<double>() != 1) return bound(call);
     loop(call, sides);
     return true;
   };

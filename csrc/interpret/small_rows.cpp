@@ -1,7 +1,6 @@
 #include "interpret/small_rows.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "cpu/matvec.h"
@@ -15,11 +14,7 @@ using Evaluate = ir::Primitive::Evaluate;
 constexpr int64_t kMostRowElements = 256;
 
 bool has_plain_rows(const ir::Geometry& view, DType dtype = DType::kF32) {
-  int64_t inside = 1;
-  for (size_t i = view.sizes.size(); i-- > 0; inside *= view.sizes[i]) {
-    if (view.sizes[i] != 1 && view.strides[i] != inside) return false;
-  }
-  return view.dtype == dtype;
+  return view.dtype == dtype && view.dense && view.is_stored_row_major();
 }
 
 bool is_last_axis(int64_t axis, const ir::Geometry& view) {
@@ -34,9 +29,7 @@ std::span<const Element> elements_of(const ir::Evaluation& call, size_t operand)
 
 float* result_floats(ir::Evaluation& call) { return reinterpret_cast<float*>(call.allocate(0)); }
 
-bool is_one(const ir::Scalar& scalar) {
-  return scalar.bits == (scalar.dtype == DType::kF64 ? std::bit_cast<int64_t>(1.0) : 1);
-}
+bool is_one(const ir::Scalar& scalar) { return scalar.as<double>() == 1; }
 
 // mm, or with a bias before the factors, addmm.
 Evaluate row_product(const BoundOp& bound, bool has_bias) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "base/cache_key.h"
 #include "base/type.h"
 
@@ -13,6 +15,7 @@ struct Geometry {
   Type type() const { return {dtype, sizes}; }
   // The strides of a result's memory: its own if it is dense, else row-major ones.
   Dims stored_strides() const { return dense ? strides : contiguous(type()).strides; }
+  bool is_stored_row_major() const { return std::ranges::is_sorted(stored_order); }
   // Whether this one is dense, and a result like `other` would have each element in the same bytes.
   bool lies_like(const Geometry& other) const {
     return dense && sizes == other.sizes && stored_order == other.stored_order &&

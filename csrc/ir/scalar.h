@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <optional>
 
 #include "base/type.h"
@@ -9,6 +10,12 @@ namespace torch_pjrt::ir {
 // A number that a node has beside its operands, such as a learning rate or a storage offset. It is
 // no part of the primitive, so it may differ between calls that share one.
 struct Scalar {
+  template <typename Number>
+  Number as() const {
+    return dtype == DType::kF64 ? static_cast<Number>(std::bit_cast<double>(bits))
+                                : static_cast<Number>(bits);
+  }
+
   // The value when it was recorded: the bits of an int64 or of a double.
   int64_t bits = 0;
   DType dtype = DType::kI64;

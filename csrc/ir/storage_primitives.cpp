@@ -1,6 +1,5 @@
 #include "ir/storage_primitives.h"
 
-#include <bit>
 #include <cstring>
 #include <span>
 
@@ -59,10 +58,7 @@ bool evaluate_join(Evaluation& call) {
 
 template <typename Number>
 bool evaluate_as(Evaluation& call) {
-  const Scalar& given = call.scalars[0];
-  const Number value = given.dtype == DType::kF64
-                           ? static_cast<Number>(std::bit_cast<double>(given.bits))
-                           : static_cast<Number>(given.bits);
+  const auto value = call.scalars[0].as<Number>();
   std::memcpy(call.allocate(0), &value, sizeof(value));
   return true;
 }
