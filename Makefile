@@ -12,7 +12,7 @@ EXTRA := $(if $(filter CUDA cuda GPU gpu,$(PJRT_DEVICE)),cuda)$(if $(filter TPU 
 # Only one process at a time can use a TPU.
 WORKERS := $(if $(filter tpu,$(EXTRA)),0,2)
 
-.PHONY: install demo test test-full fuzz wheel test-wheel operators bench lint format clean
+.PHONY: install demo test test-full fuzz wheel test-wheel operators bench bench-scale lint format clean
 
 install: .venv/installed $(EXTRA:%=.venv/extra-%)
 
@@ -64,6 +64,10 @@ bench: install
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/memory.py
 	TORCH_PJRT_EXECUTOR=compile $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
+
+# It needs root, for network namespaces.
+bench-scale: install
+	PYTHONPATH=tests $(BIN)/python tests/distributed/scale.py
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)

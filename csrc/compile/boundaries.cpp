@@ -63,9 +63,12 @@ std::vector<int64_t> costs_of(const ir::Graph& graph, const Readers& readers) {
   return changes;
 }
 
-std::optional<int64_t> group_of(const ir::Node& node) {
+// Equal only for nodes of one group, whatever the parameters are in a later run.
+std::optional<int64_t> group_of(const ir::Graph& graph, const ir::Node& node) {
   const std::optional<ir::Effect>& effect = node.primitive->effect;
-  return effect ? effect->group : std::nullopt;
+  if (!effect || !effect->is_ordered_in_group) return std::nullopt;
+  const ir::Scalar& group = graph.scalars_of(node).back();
+  return group.parameter ? ~int64_t{*group.parameter} : group.bits;
 }
 
 // A stage finishes the collectives that it has started. Ranks may start those of different groups
@@ -85,8 +88,8 @@ std::vector<bool> forbidden_positions(const ir::Graph& graph, const Readers& rea
     }
     size_t end = *effect;
     for (auto later = effect + 1; later != effects.end() && *later < finished; ++later) {
-      const std::optional<int64_t> group = group_of(graph.nodes[*later]);
-      if (!group || group != group_of(node)) end = *later;
+      const std::optional<int64_t> group = group_of(graph, graph.nodes[*later]);
+      if (!group || group != group_of(graph, node)) end = *later;
     }
     std::fill(forbidden.begin() + *effect + 1, forbidden.begin() + end + 1, true);
   }

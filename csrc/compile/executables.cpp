@@ -14,10 +14,22 @@ namespace {
 // Each takes hundreds of megabytes, and XLA generates code on threads of its own.
 constexpr size_t kMostCompilers = 4;
 
+struct CompilingScope {
+  CompilingScope() { report(true); }
+  CompilingScope(const CompilingScope&) = delete;
+  CompilingScope& operator=(const CompilingScope&) = delete;
+  ~CompilingScope() { report(false); }
+
+  static void report(bool is_compiling) {
+    if (const auto notify = on_compiling.load()) notify(is_compiling);
+  }
+};
+
 }  // namespace
 
 std::vector<Executables::Shared> Executables::find_or_compile(
     const std::vector<ProgramText>& texts) {
+  const CompilingScope compiling;
   const auto compile = [&](const std::string& text) {
     return std::make_shared<const Compiler::Compiled>(compiler_.compile(text));
   };

@@ -1,12 +1,16 @@
 // Stages that are written alike share an executable, for as long as some program has it.
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
 #include "compile/compiler.h"
 #include "compile/program_text.h"
 
 namespace torch_pjrt::compile {
+
+// Is told when the current device begins to compile, and when it ends.
+inline std::atomic<void (*)(bool is_compiling)> on_compiling = nullptr;
 
 class Executables {
  public:

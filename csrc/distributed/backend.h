@@ -86,8 +86,8 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
 };
 
-using GlooFactory =
-    std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&)>;
+using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>&, int64_t rank, int64_t size)>;
 
 // PyTorch ships no Gloo headers, so Python makes the Gloo backend if other hosts call for one.
 transport::Rendezvous rendezvous_at(const c10::intrusive_ptr<c10d::Store>& store,

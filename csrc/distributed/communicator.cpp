@@ -10,6 +10,7 @@
 
 #include "base/process.h"
 #include "base/text.h"
+#include "compile/executables.h"
 #include "dispatch/lowered_op.h"
 #include "pjrt/ffi.h"
 #include "runtime/runtime.h"
@@ -163,6 +164,7 @@ Communicator::Communicator(const transport::Membership& membership,
       group_{engine_of(device_), 0, membership.rank, membership.members},
       serial_(++communicators_made) {
   watch_for_forks();  // A child that closed the group would close it for this process too.
+  compile::on_compiling = [](bool now) { engine_of(current_device).set_compiling(now); };
   transport::Rendezvous watchful = rendezvous;
   watchful.check_interrupt = [&] {
     rendezvous.check_interrupt();
@@ -172,7 +174,7 @@ Communicator::Communicator(const transport::Membership& membership,
     group_.engine.check_alive(membership.members);
   };
   transport::Connections connections = connect(membership, watchful);
-  local_size_ = size_ - std::ssize(connections.relays);
+  local_size_ = std::ssize(connections.hosts.ranks_beside(membership.rank));
   sharing_failure_ = connections.sharing_failure;
   group_.id = group_.engine.add(membership, std::move(connections));
 }
@@ -201,20 +203,29 @@ bool Communicator::prefers_few_calls(const at::Tensor& like) {
 
 void Communicator::record(CacheKey key, at::TensorList inputs, at::TensorList outputs,
                           std::span<const ir::Scalar> scalars,
-                          c10::function_ref<Nodes(const Arrays&)> make) {
+                          c10::function_ref<Nodes(Route&, const Arrays&)> make) {
   const c10::Device given = (inputs.empty() ? outputs : inputs)[0].device();
   TORCH_CHECK_VALUE(given == tensor::xla_device(), "expected tensors on ", tensor::xla_device(),
                     ", the current device when the group was made, got them on ", given);
   const CallTensors call(inputs, outputs);
   call.arrays.append_to(key);
-  key.push_back(serial_);
+  Route& chosen = route();
+  std::vector<ir::Scalar> all_scalars(scalars.begin(), scalars.end());
+  if (is_in_program_) {
+    // The group is an argument, so a program serves every group of these ranks.
+    key.push_back(group_.rank);
+    append_list(key, group_.members);
+    all_scalars.push_back({.bits = group_.id, .varies = true, .family = ir::Scalar::kGroupFamily});
+  } else {
+    key.push_back(-serial_);
+  }
   const auto make_primitives = [&] {
     std::vector<ir::PrimitivePtr> primitives;
-    for (ir::Primitive& node : make(call.arrays))
+    for (ir::Primitive& node : make(chosen, call.arrays))
       primitives.push_back(intern(std::move(node), key));
     return primitives;
   };
-  record_nodes(primitives_.find_or_make(key, make_primitives), call, scalars);
+  record_nodes(primitives_.find_or_make(key, make_primitives), call, all_scalars);
 }
 
 void Communicator::run(Collective collective, at::TensorList inputs, at::TensorList outputs) {
@@ -231,8 +242,9 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
   if (like.is_xla()) {
     CacheKey key = {kCollective};
     collective.append_to(key);
-    record(std::move(key), inputs, outputs, {},
-           [&](const Arrays& arrays) { return route().collective(collective, arrays); });
+    record(std::move(key), inputs, outputs, {}, [&](Route& route, const Arrays& arrays) {
+      return route.collective(collective, arrays);
+    });
     count_call(collective.kind);
     return;
   }
@@ -262,7 +274,9 @@ void Communicator::send(const at::Tensor& tensor, int64_t peer, int64_t tag) {
   if (tensor.is_xla()) {
     const std::array scalars = {ir::Scalar{.bits = tag}};
     record({kSend, peer, static_cast<int64_t>(envelope.dtype)}, tensor, {}, scalars,
-           [&](const Arrays& arrays) { return route().send(peer, envelope.dtype, arrays); });
+           [&](Route& route, const Arrays& arrays) {
+             return route.send(peer, envelope.dtype, arrays);
+           });
     return;
   }
   run_in_order([=, group = group_, data = joined_on_host(tensor, tensor, true)] {
@@ -286,7 +300,9 @@ void Communicator::receive(const at::Tensor& tensor, int64_t peer, int64_t tag, 
     const std::array scalars = {ir::Scalar{.bits = tag},
                                 ir::Scalar{.bits = number, .varies = true}};
     record({kReceive, peer, static_cast<int64_t>(envelope.dtype)}, {}, tensor, scalars,
-           [&](const Arrays& arrays) { return route().receive(peer, envelope.dtype, arrays); });
+           [&](Route& route, const Arrays& arrays) {
+             return route.receive(peer, envelope.dtype, arrays);
+           });
     return;
   }
   const at::Tensor data = joined_on_host(tensor, tensor, false);

@@ -57,7 +57,8 @@ class Communicator {
   Route& route();
   // `key` and the tensors' geometries determine what `make` gives.
   void record(CacheKey key, at::TensorList inputs, at::TensorList outputs,
-              std::span<const ir::Scalar> scalars, c10::function_ref<Nodes(const Arrays&)> make);
+              std::span<const ir::Scalar> scalars,
+              c10::function_ref<Nodes(Route&, const Arrays&)> make);
   void check_open() const;
   Dims next_numbers(int64_t tag);
 

@@ -27,6 +27,7 @@ constexpr const char* kReceiveFunction = "torch_pjrt.receive";
 
 // The array that is threaded through the calls. A start call says in it what it has started.
 struct Ticket {
+  transport::GroupId group;
   int64_t number;
   const void* input;
   const void* output;
@@ -43,15 +44,16 @@ int64_t integer_at(const pjrt::FfiCall& call, size_t operand) {
   return *static_cast<const int64_t*>(call.operand(operand).data);
 }
 
-// (order, input) -> (ticket, output)
+// (order, input, group) -> (ticket, output)
 void start(const pjrt::FfiCall& call) {
-  const auto collective = transport::Collective::from(call.config().subspan(1));
+  const auto collective = transport::Collective::from(call.config());
+  const transport::GroupId group = integer_at(call, 2);
   *static_cast<Ticket*>(call.result(0).data) = {
-      engine().start(call.config()[0], collective, call.operand(1).data, call.result(1).data),
+      group, engine().start(group, collective, call.operand(1).data, call.result(1).data),
       call.operand(1).data, call.result(1).data};
 }
 
-// (order, ticket, output, input unless in place) -> (order, output), for a group and a kind.
+// (order, ticket, output, input unless in place) -> (order, output), for a kind of collective.
 void finish(const pjrt::FfiCall& call) {
   const auto& ticket = *static_cast<const Ticket*>(call.operand(1).data);
   if (ticket.output != call.result(1).data ||
@@ -59,25 +61,25 @@ void finish(const pjrt::FfiCall& call) {
     throw transport::Error("the compiler moved a collective's buffer while it was in use");
   }
   const ScopedSpan span(Row::kCollectives, "wait for ",
-                        name_of(static_cast<transport::Kind>(call.config()[1])));
-  engine().finish(call.config()[0], ticket.number);
+                        name_of(static_cast<transport::Kind>(call.config()[0])));
+  engine().finish(ticket.group, ticket.number);
 }
 
-// The configuration of both is the group, the peer, the dtype and the count.
+// The configuration of both is the peer, the dtype and the count.
 transport::Envelope envelope_of(const pjrt::FfiCall& call) {
-  return {integer_at(call, 1), static_cast<DType>(call.config()[2]), call.config()[3]};
+  return {integer_at(call, 1), static_cast<DType>(call.config()[1]), call.config()[2]};
 }
 
-// (order, tag, input) -> order
+// (order, tag, group, input) -> order
 void send_operand(const pjrt::FfiCall& call) {
   const ScopedSpan span(Row::kCollectives, "send");
-  engine().send(call.config()[0], call.config()[1], envelope_of(call), call.operand(2).data);
+  engine().send(integer_at(call, 2), call.config()[0], envelope_of(call), call.operand(3).data);
 }
 
-// (order, tag, number) -> (order, output)
+// (order, tag, number, group) -> (order, output)
 void receive(const pjrt::FfiCall& call) {
   const ScopedSpan span(Row::kCollectives, "wait for recv");
-  engine().receive(call.config()[0], call.config()[1], envelope_of(call), integer_at(call, 2),
+  engine().receive(integer_at(call, 3), call.config()[0], envelope_of(call), integer_at(call, 2),
                    call.result(1).data);
 }
 
@@ -91,6 +93,7 @@ void register_functions() {
   pjrt::register_ffi_function<finish>(client, kFinish);
   pjrt::register_ffi_function<send_operand>(client, kSendFunction);
   pjrt::register_ffi_function<receive>(client, kReceiveFunction);
+  pjrt::on_ffi_failure = [](const char* reason) { engine().abort_unfinished(reason); };
   registered = true;
 }
 
@@ -108,9 +111,8 @@ Ops call_in_order(LoweringContext& context, Ops operands, hlo::CustomCall call) 
   return results;
 }
 
-void evaluate_collective(ir::Evaluation& call, transport::GroupId group,
-                         const transport::Collective& collective, const Type& output,
-                         bool in_place) {
+void evaluate_collective(ir::Evaluation& call, const transport::Collective& collective,
+                         const Type& output, bool in_place) {
   const auto is_row_major = [](std::span<const ir::Geometry> parts) {
     return parts.size() == 1 && std::ranges::is_sorted(parts[0].stored_order);
   };
@@ -121,13 +123,20 @@ void evaluate_collective(ir::Evaluation& call, transport::GroupId group,
                      call.operand_geometries[0].sizes == call.result_geometries[0].sizes));
   const auto buffers = std::make_shared<std::array<pjrt::Buffer, 2>>();
   auto& [input, fresh] = *buffers;
-  if (!is_direct || !in_place) input = joined_operands(call, output.dtype);
+  // Nor does such an operand, unless it is to be overwritten.
+  call.reads_until_finish = !in_place && call.operands.size() == 1 &&
+                            call.operand_geometries[0].lies_like(
+                                ir::Geometry::contiguous(call.operand_geometries[0].type()));
+  if (in_place ? !is_direct : !call.reads_until_finish) input = joined_operands(call, output.dtype);
   if (!is_direct && (!in_place || call.operands.empty()))
     fresh = pjrt::Buffer::allocate(output.bytes());
   std::byte* received = fresh ? fresh.data() : input.data();
   if (is_direct) received = in_place ? call.overwrite(0, 0) : call.allocate(0);
-  const int64_t number =
-      engine().start(group, collective, in_place ? received : input.data(), received);
+  const std::byte* sent = in_place ? received : input.data();
+  if (call.reads_until_finish) sent = call.operands[0].data;
+  const transport::GroupId group = call.scalars[0].bits;
+  const int64_t number = engine().start(group, collective, sent, received);
+  call.finishes_soon = [=] { return engine().finishes_soon(group, number); };
   call.finish = [=, kind = collective.kind, kept = buffers,
                  split = is_direct ? nullptr : result_splitter(call)] {
     const ScopedSpan span(Row::kCollectives, "wait for ", name_of(kind));
@@ -141,14 +150,14 @@ class FfiRoute final : public Route {
   explicit FfiRoute(Group group) : group_(std::move(group)) { register_functions(); }
 
   Nodes collective(const transport::Collective& collective, const Arrays& arrays) override {
-    Dims config = {group_.id};
+    Dims config;
     collective.append_to(config);
-    const Dims finishing = {group_.id, static_cast<int64_t>(collective.kind)};
+    const Dims finishing = {static_cast<int64_t>(collective.kind)};
     const bool in_place = collective.is_in_place(group_.rank);
     const Type output = joined_type(arrays.results, collective.dtype);
     ir::Primitive primitive{.name = name_of(collective.kind), .kind = ir::Primitive::Kind::kAsync};
-    primitive.lower = [=, group = group_, parts = arrays.results](LoweringContext& context,
-                                                                  const Ops& operands, const Ops&) {
+    primitive.lower = [=, group = group_, parts = arrays.results](
+                          LoweringContext& context, const Ops& operands, const Ops& scalars) {
       if (context.builder.target.portable) {
         return NativeForm(collective, group.rank, std::ssize(group.members))
             .write(context.builder, operands, parts, group.members);
@@ -156,7 +165,7 @@ class FfiRoute final : public Route {
       const Op input = joined_array(context.builder, operands, output.dtype);
       hlo::CustomCall call{.target = kStart, .config = config, .results = {output}};
       if (in_place) call.operand_to_result_aliases = {{1, 1}};
-      Ops started = call_in_order(context, {input}, call);
+      Ops started = call_in_order(context, {input, scalars[0]}, call);
       if (!in_place) started.push_back(input);
       return started;
     };
@@ -165,24 +174,24 @@ class FfiRoute final : public Route {
       return split_array(
           call_in_order(context, started, {kFinish, finishing, {output}, {{2, 1}}})[1], parts);
     };
-    primitive.evaluate = [=, group = group_.id](ir::Evaluation& call) {
-      evaluate_collective(call, group, collective, output, in_place);
+    primitive.evaluate = [=](ir::Evaluation& call) {
+      evaluate_collective(call, collective, output, in_place);
       return true;
     };
-    return one_node(std::move(primitive), arrays, group_.id);
+    return one_node(std::move(primitive), arrays);
   }
 
   Nodes send(int64_t peer, DType dtype, const Arrays& arrays) override {
-    const Dims config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
+    const Dims config = {peer, static_cast<int64_t>(dtype), count_of(arrays.operands)};
     const auto lower = [=](LoweringContext& context, const Ops& operands, const Ops& scalars) {
-      call_in_order(context, {scalars[0], joined_array(context.builder, operands, dtype)},
+      call_in_order(context,
+                    {scalars[0], scalars[1], joined_array(context.builder, operands, dtype)},
                     {kSendFunction, config});
       return Ops{};
     };
-    const auto evaluate = [=, group = group_.id,
-                           count = count_of(arrays.operands)](ir::Evaluation& call) {
+    const auto evaluate = [=, count = count_of(arrays.operands)](ir::Evaluation& call) {
       const ScopedSpan span(Row::kCollectives, "send");
-      engine().send(group, peer, {call.scalars[0].bits, dtype, count},
+      engine().send(call.scalars[1].bits, peer, {call.scalars[0].bits, dtype, count},
                     joined_operands(call, dtype).data());
       return true;
     };
@@ -190,19 +199,18 @@ class FfiRoute final : public Route {
   }
 
   Nodes receive(int64_t peer, DType dtype, const Arrays& arrays) override {
-    const Dims config = {group_.id, peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
+    const Dims config = {peer, static_cast<int64_t>(dtype), count_of(arrays.results)};
     const auto lower = [=, parts = arrays.results](LoweringContext& context, const Ops&,
                                                    const Ops& scalars) {
       const hlo::CustomCall call{kReceiveFunction, config, {joined_type(parts, dtype)}};
       return split_array(call_in_order(context, scalars, call)[1], parts);
     };
-    const auto evaluate = [=, group = group_.id,
-                           count = count_of(arrays.results)](ir::Evaluation& call) {
+    const auto evaluate = [=, count = count_of(arrays.results)](ir::Evaluation& call) {
       const ScopedSpan span(Row::kCollectives, "wait for recv");
       const pjrt::Buffer whole =
           pjrt::Buffer::allocate(std::max<int64_t>(count, 1) * size_of(dtype));
-      engine().receive(group, peer, {call.scalars[0].bits, dtype, count}, call.scalars[1].bits,
-                       whole.data());
+      engine().receive(call.scalars[2].bits, peer, {call.scalars[0].bits, dtype, count},
+                       call.scalars[1].bits, whole.data());
       result_splitter(call)(whole.data());
       return true;
     };
@@ -210,12 +218,13 @@ class FfiRoute final : public Route {
   }
 
  private:
-  Nodes one_node(ir::Primitive primitive, const Arrays& arrays,
-                 std::optional<int64_t> ordered_in = std::nullopt) const {
+  Nodes one_node(ir::Primitive primitive, const Arrays& arrays) const {
     primitive.operands = arrays.operands;
     primitive.results = arrays.results;
-    primitive.effect = {[id = group_.id](const std::string& why) { engine().abort(id, why); },
-                        ordered_in, group_.members.size() > 1};
+    primitive.effect = {[](const std::string& why, std::span<const ir::Scalar> scalars) {
+                          engine().abort(scalars.back().bits, why);
+                        },
+                        primitive.kind == ir::Primitive::Kind::kAsync, group_.members.size() > 1};
     return {std::move(primitive)};
   }
 

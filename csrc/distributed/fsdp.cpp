@@ -229,7 +229,7 @@ void hold_collectives_for(at::TensorList tensors) {
   if (stored.empty()) return;
   record({.name = "hold_collectives",
           .lower = lower_hold,
-          .effect = ir::Effect{[](const std::string&) {}},
+          .effect = ir::Effect{[](const std::string&, std::span<const ir::Scalar>) {}},
           .evaluate = [](ir::Evaluation&) { return true; }},
          stored, {});
 }

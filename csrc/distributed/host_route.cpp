@@ -58,7 +58,9 @@ Nodes HostRoute::around(Primitive middle, const Arrays& arrays, Pack pack, Unpac
          }});
   }
   middle.kind = Primitive::Kind::kStandalone;
-  middle.effect = {[group = group_](const std::string& why) { group.engine.abort(group.id, why); }};
+  middle.effect = {[group = group_](const std::string& why, std::span<const ir::Scalar>) {
+    group.engine.abort(group.id, why);
+  }};
   nodes.push_back(middle);
   if (!arrays.results.empty()) {
     nodes.push_back({.name = "unpack from " + middle.name,

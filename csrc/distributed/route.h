@@ -22,7 +22,8 @@ class Route {
   virtual Nodes receive(int64_t peer, DType dtype, const Arrays& arrays) = 0;
 };
 
-// Inside the program, as calls through the FFI into the transport. For the first device only.
+// Inside the program, as calls through the FFI into the transport. For the first device only. Each
+// node has the group's id as a last scalar.
 std::unique_ptr<Route> ffi_route(const Group& group);
 // Between stages: to the host, through the transport, and back. Any plugin can do that.
 std::unique_ptr<Route> route_through_host(const Group& group);

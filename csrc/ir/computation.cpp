@@ -142,8 +142,10 @@ PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Comput
     for (const Geometry& result : node.primitive->results) call.inner_bytes += result.extent;
   }
   if (std::ranges::any_of(nodes, &Primitive::has_effect, &Node::primitive)) {
-    call.effect = {[body](const std::string& reason) {
-      for (const Node& node : body->graph.nodes) node.primitive->abandon(reason);
+    // A capture has its groups as constants, so the call's scalars do not matter.
+    call.effect = {[body](const std::string& reason, std::span<const Scalar> /*scalars*/) {
+      for (const Node& node : body->graph.nodes)
+        node.primitive->abandon(reason, body->graph.scalars_of(node));
     }};
   }
   return intern(std::move(call), content_of(*body));

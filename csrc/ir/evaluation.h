@@ -39,8 +39,13 @@ struct Evaluation {
   // Whether an earlier op has met bad data. Kernels that trust their indices must not run then.
   bool is_after_bad_data = false;
   bool has_reused = false;
-  // An async primitive sets this. It runs just before a result is first used, or at the end.
+  // An async primitive sets these. The first runs just before a result is first used, or at the
+  // end.
   std::function<void()> finish;
+  // Waits a moment at most, and says whether `finish` would now return at once.
+  std::function<bool()> finishes_soon;
+  // Whether the operands must stay as they are until then.
+  bool reads_until_finish = false;
 };
 
 // Copies an array of these sizes between two layouts. Strides count elements.

@@ -43,8 +43,8 @@ void forget(const CacheKey& key) {
 
 }  // namespace
 
-void Primitive::abandon(const std::string& reason) const {
-  if (effect) effect->abandon(reason);
+void Primitive::abandon(const std::string& reason, std::span<const Scalar> scalars) const {
+  if (effect) effect->abandon(reason, scalars);
 }
 
 PrimitivePtr intern(Primitive primitive, CacheKey attributes) {

@@ -17,10 +17,10 @@ struct Computation;
 
 // What a node does to the world, apart from giving results. It runs even if those are dropped.
 struct Effect {
-  // Is told the reason when the node will never run.
-  std::function<void(const std::string&)> abandon;
-  // The process group, if all its ranks call such nodes in the same order.
-  std::optional<int64_t> group;
+  // Is told the reason, and the node's scalars, when it will never run or finish.
+  std::function<void(const std::string&, std::span<const Scalar>)> abandon;
+  // Whether the last scalar is a process group, all of whose ranks call such nodes in one order.
+  bool is_ordered_in_group = false;
   // False in a group of one.
   bool has_peers = true;
 };
@@ -60,7 +60,7 @@ struct Primitive {
   bool has_effect() const { return effect.has_value(); }
   bool has_peers() const { return effect && effect->has_peers; }
   // Tells the effect, if there is one, that it will never run.
-  void abandon(const std::string& reason) const;
+  void abandon(const std::string& reason, std::span<const Scalar> scalars) const;
 
   std::string name;
   Kind kind = Kind::kCompute;

@@ -10,6 +10,9 @@ namespace torch_pjrt::ir {
 // A number that a node has beside its operands, such as a learning rate or a storage offset. It is
 // no part of the primitive, so it may differ between calls that share one.
 struct Scalar {
+  // The family of process groups' ids. Those of foreach ops are higher.
+  static constexpr uint32_t kGroupFamily = 1;
+
   template <typename Number>
   Number as() const {
     return dtype == DType::kF64 ? static_cast<Number>(std::bit_cast<double>(bits))

@@ -255,6 +255,7 @@ void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept {
     function(FfiCall(*frame));
     return nullptr;
   } catch (const std::exception& error) {
+    if (const auto notify = on_ffi_failure.load()) notify(error.what());
     abi::CreateErrorArgs args{.struct_size = sizeof(abi::CreateErrorArgs),
                               .message = error.what(),
                               .code = PJRT_Error_Code_ABORTED};

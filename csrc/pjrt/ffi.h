@@ -1,6 +1,7 @@
 // Our own functions that a program calls through XLA's foreign function interface.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -42,6 +43,9 @@ using FfiFunction = void (*)(const FfiCall&);
 using FfiHandler = void* (*)(FfiFrame*);
 
 bool has_ffi(const Client& client);
+
+// Is told why a function failed, before XLA frees the program's buffers.
+inline std::atomic<void (*)(const char* reason)> on_ffi_failure = nullptr;
 
 void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept;
 void register_handler(const Client& client, std::string_view name, FfiHandler handler);

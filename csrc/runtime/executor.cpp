@@ -10,6 +10,12 @@
 namespace torch_pjrt::runtime {
 namespace {
 
+// It outlives `run` if its end is handed to the launcher's thread.
+struct Job {
+  trace::Recording recording;
+  trace::Cut cut = recording.whole;
+};
+
 void note_admitted(const trace::Recording& recording, size_t end) {
   for (const trace::Recording::Transaction& transaction : recording.transactions) {
     if (transaction.end <= end) recording.thread->admitted_transaction = transaction.id;
@@ -61,32 +67,51 @@ void Executor::run(trace::Recording recording, ExecutorChoice choice, Launcher& 
     return errors_.note_cancelled(std::move(recording), error);
   }
   keep_restored_inputs(recording.whole);
-  trace::Cut cut = recording.whole;
-  try {
+  const auto job = std::make_shared<Job>(Job{std::move(recording)});
+  const auto hand_over = [&](std::function<void()> work) {
+    launcher.hand_over(
+        [this, job, &launcher, rest = std::move(work)] { attempt(job->cut, launcher, rest); });
+  };
+  attempt(job->cut, launcher, [&] {
     Program* program = nullptr;
     try {
-      program = admit(cut);
+      program = admit(job->cut);
     } catch (const pjrt::OutOfMemory& refusal) {
-      ++counter("ProgramsSplitForMemory");
-      recording.free_before(0);
-      const size_t position = run_in_halves(recording, 0, recording.size());
-      note_admitted(recording, position);
-      if (position == recording.size()) return;
-      const ir::Node& node = recording.whole.graph.nodes[position];
-      const auto error = std::make_exception_ptr(refusal.with_note(
-          str_cat("The work stopped before ", node.primitive->name, at_site(node.site))));
-      recording.cancel_from(position, error);
-      return errors_.note_cancelled(std::move(recording), error);
+      const auto divide = [=, this] { run_refused(std::move(job->recording), refusal); };
+      return launcher.may_wait_for_peers() ? divide() : hand_over(divide);
     }
-    note_admitted(recording, recording.size());
+    trace::Recording& admitted = job->recording;
+    note_admitted(admitted, admitted.size());
     launcher.admit_current_task();
     // Inputs that no node reads are freed before the program takes its memory.
-    recording = {.thread = recording.thread, .launched_by = recording.launched_by};
-    execute(recording, cut, program);
+    admitted = {.thread = admitted.thread, .launched_by = admitted.launched_by};
+    Execution execution = start(admitted, job->cut, program);
+    if (!execution(launcher.may_wait_for_peers()))
+      hand_over([rest = std::move(execution)] { rest(true); });
+  });
+}
+
+template <typename Work>
+void Executor::attempt(trace::Cut& cut, const Launcher& launcher, const Work& work) {
+  try {
+    work();
   } catch (const std::exception&) {
     errors_.note_failure(std::current_exception(), launcher.current_ticket());
     cut.fail(std::current_exception());
   }
+}
+
+void Executor::run_refused(trace::Recording recording, const pjrt::OutOfMemory& refusal) {
+  ++counter("ProgramsSplitForMemory");
+  recording.free_before(0);
+  const size_t position = run_in_halves(recording, 0, recording.size());
+  note_admitted(recording, position);
+  if (position == recording.size()) return;
+  const ir::Node& node = recording.whole.graph.nodes[position];
+  const auto error = std::make_exception_ptr(refusal.with_note(
+      str_cat("The work stopped before ", node.primitive->name, at_site(node.site))));
+  recording.cancel_from(position, error);
+  errors_.note_cancelled(std::move(recording), error);
 }
 
 void Executor::compile(trace::Cut& cut) {
@@ -161,29 +186,43 @@ Interpretation Executor::plan_interpretation(Program& program, const Replication
   return how;
 }
 
-void Executor::execute(const trace::Recording& recording, trace::Cut& cut, Program* program) {
-  if (program == nullptr) return;
-  const std::string number = std::to_string(program->number());
-  const ScopedSpan span(Row::kDevice, "run program ", number);
+Executor::Execution Executor::start(const trace::Recording& recording, trace::Cut& cut,
+                                    Program* program) {
+  if (program == nullptr) return [](bool /*may_wait*/) { return true; };
   const Stopwatch stopwatch;
   std::vector<Argument> arguments;
   arguments.reserve(cut.inputs.size());
   for (const trace::Cut::Input& input : cut.inputs)
     arguments.push_back({&input.value->buffer, input.donatable});
   const Replication* replication = compiler_.client.is_cpu() ? program->replication(cut) : nullptr;
-  CompiledCode* code = code_of(*program);
-  Outcome outcome;
-  if (code != nullptr) {
-    const ScopedCost cost(Cost::kCompiled, cut.cause.site);
-    outcome = code->run(arguments);
+  Run run;
+  if (CompiledCode* code = code_of(*program)) {
+    run = [code, &cut, arguments = std::move(arguments)](bool may_wait) {
+      const ScopedCost cost(Cost::kCompiled, cut.cause.site);
+      return may_wait ? std::optional(code->run(arguments)) : std::nullopt;
+    };
   } else {
-    outcome = interpret(program->flat(), arguments, program->plan().arguments(cut.graph.scalars),
-                        plan_interpretation(*program, replication), compiler_, stages_, hooks_);
+    run = interpret(program->flat(), arguments, program->plan().arguments(cut.graph.scalars),
+                    plan_interpretation(*program, replication), compiler_, stages_, hooks_);
   }
-  program->count_run();
+  return [=, this, &recording, &cut, run = std::move(run)](bool may_wait) mutable {
+    const std::string number = std::to_string(program->number());
+    const ScopedSpan span(Row::kDevice, "run program ", number);
+    std::optional<Outcome> outcome = run(may_wait);
+    if (!outcome) return false;
+    run = nullptr;  // What it holds is freed before anyone sees the results.
+    settle(recording, cut, *program, replication, std::move(*outcome), stopwatch.nanoseconds());
+    return true;
+  };
+}
+
+void Executor::settle(const trace::Recording& recording, trace::Cut& cut, Program& program,
+                      const Replication* replication, Outcome outcome, int64_t nanoseconds) {
+  const CompiledCode* code = code_of(program);
+  program.count_run();
   // The next few runs may have been submitted already.
-  was_hot_ = code != nullptr || (choice_ == ExecutorChoice::kAuto && program->is_hot(3));
-  count_execution(cut, code, stopwatch.nanoseconds());
+  was_hot_ = code != nullptr || (choice_ == ExecutorChoice::kAuto && program.is_hot(3));
+  count_execution(cut, code, nanoseconds);
   const std::shared_ptr<trace::DataError> data_error =
       errors_.note_run(recording, cut, outcome.bad_data);
   for (size_t i = 0; i < cut.outputs.size(); ++i) {
@@ -208,7 +247,7 @@ size_t Executor::run_in_halves(const trace::Recording& recording, size_t begin, 
       if (position != last) return position;
       continue;
     }
-    execute(recording, cut, program);
+    start(recording, cut, program)(true);
     recording.free_before(last);
   }
   return end;

@@ -1,4 +1,4 @@
-// Runs a device's recordings. Only the launcher's thread uses it.
+// Runs a device's recordings. Only the launcher's tasks use it.
 //
 // A program is admitted before it starts: if the memory that it needs is not there, it is refused,
 // and has changed nothing. Its recording is then run in halves, and those in halves, which either
@@ -30,12 +30,21 @@ class Executor {
   }
 
  private:
+  // Runs an admitted cut, as a Run does, and says whether its outputs are settled.
+  using Execution = std::function<bool(bool may_wait)>;
+
+  // Fails the cut if `work` throws.
+  template <typename Work>
+  void attempt(trace::Cut& cut, const Launcher& launcher, const Work& work);
+  void run_refused(trace::Recording recording, const pjrt::OutOfMemory& refusal);
   void prepare(trace::Cut& cut);
   Program& program_for(const trace::Cut& cut, ExecutorChoice choice);
   // Prepares the cut, and returns its program, or null if nothing is left to run. Throws
   // OutOfMemory if it is refused.
   Program* admit(trace::Cut& cut);
-  void execute(const trace::Recording& recording, trace::Cut& cut, Program* program);
+  Execution start(const trace::Recording& recording, trace::Cut& cut, Program* program);
+  void settle(const trace::Recording& recording, trace::Cut& cut, Program& program,
+              const Replication* replication, Outcome outcome, int64_t nanoseconds);
   // Null if the program is to be interpreted.
   CompiledCode* code_of(Program& program) const;
   Interpretation plan_interpretation(Program& program, const Replication* replication);

@@ -42,11 +42,12 @@ class Lifetimes {
 class Interpreter {
  public:
   Interpreter(const ir::Computation& computation, std::span<const Argument> arguments,
-              std::span<const ir::Scalar> parameters, const compile::Compiler& compiler,
-              StageCache& stages)
+              std::vector<ir::Scalar> parameters, Interpretation how,
+              const compile::Compiler& compiler, StageCache& stages)
       : computation_(computation),
         graph_(computation.graph),
-        parameters_(parameters),
+        parameters_(std::move(parameters)),
+        how_(std::move(how)),
         compiler_(compiler),
         client_(compiler.client),
         stages_(stages),
@@ -68,26 +69,15 @@ class Interpreter {
     }
   }
 
-  Outcome run(const Interpretation& how, const InterpreterHooks& hooks) {
-    static Counter& interpreted = counter("InterpretedOps");
-    is_after_bad_data_ = how.is_after_bad_data;
-    auto compiled = how.compiled.begin();
-    for (size_t position = 0; position < graph_.nodes.size();) {
-      NodeRange range{position, position + 1};
-      if (compiled != how.compiled.end() && compiled->begin == position) {
-        range = *compiled++;
-        run_compiled(range, how.verifies);
-        if (how.verifies) verify(range, hooks);
-      } else if (evaluate(position)) {
-        interpreted.fetch_add(1, std::memory_order_relaxed);
-      } else {
-        run_compiled(range, false);
-      }
-      free_dead_values(range);
-      position = range.end;
+  std::optional<Outcome> run(const InterpreterHooks& hooks, bool may_wait) {
+    const std::shared_ptr<void> entered = hooks.enter();
+    try {
+      return run_nodes(hooks, may_wait);
+    } catch (const std::exception& error) {
+      // Their work goes on in the background, in buffers that are about to be freed.
+      for (const Unfinished& each : unfinished_) abandon(*each.node, error.what());
+      throw;
     }
-    while (!unfinished_.empty()) finish(unfinished_.begin());
-    return {take_outputs(), bad_data_};
   }
 
  private:
@@ -99,13 +89,75 @@ class Interpreter {
     bool is_unfinished = false;
     // Whether its buffer is kept for an output, unless a node overwrites it first.
     bool is_promised = false;
+    // How many async nodes are still reading it.
+    int readers = 0;
     // The input whose buffer it is meant to get.
     Ref donor = ir::kNoRef;
   };
   struct Unfinished {
     const Node* node;
     std::function<void()> finish;
+    std::function<bool()> finishes_soon;
+    std::span<const Ref> reads;
   };
+
+  std::optional<Outcome> run_nodes(const InterpreterHooks& hooks, bool may_wait) {
+    static Counter& interpreted = counter("InterpretedOps");
+    while (position_ < graph_.nodes.size()) {
+      const bool is_compiled = compiled_ranges_run_ < how_.compiled.size() &&
+                               how_.compiled[compiled_ranges_run_].begin == position_;
+      const NodeRange range =
+          is_compiled ? how_.compiled[compiled_ranges_run_] : NodeRange{position_, position_ + 1};
+      if (!may_wait && reads_unfinished(range) && !all_finish_soon()) return std::nullopt;
+      if (is_compiled) {
+        ++compiled_ranges_run_;
+        run_compiled(range, how_.verifies);
+        if (how_.verifies) verify(range, hooks);
+      } else if (evaluate(position_)) {
+        interpreted.fetch_add(1, std::memory_order_relaxed);
+      } else {
+        run_compiled(range, false);
+      }
+      position_ = range.end;
+      free_dead_values(range);
+    }
+    if (!may_wait && !all_finish_soon()) return std::nullopt;
+    while (!unfinished_.empty()) finish(unfinished_.begin());
+    return Outcome{take_outputs(), bad_data_};
+  }
+
+  std::span<const Node> nodes_in(NodeRange range) const {
+    return std::span(graph_.nodes).subspan(range.begin, range.end - range.begin);
+  }
+
+  bool reads_unfinished(NodeRange range) {
+    return std::ranges::any_of(nodes_in(range), [&](const Node& node) {
+      return std::ranges::any_of(graph_.operands_of(node),
+                                 [&](Ref ref) { return slot(ref).is_unfinished; });
+    });
+  }
+
+  bool all_finish_soon() const {
+    return std::ranges::all_of(unfinished_,
+                               [](const Unfinished& each) { return each.finishes_soon(); });
+  }
+
+  void abandon(const Node& node, const std::string& reason) const {
+    std::vector<ir::Scalar> scalars;
+    for (const ir::Scalar& scalar : graph_.scalars_of(node)) scalars.push_back(value_of(scalar));
+    node.primitive->abandon(reason, scalars);
+  }
+
+  // Whether the value may be overwritten or freed from `position` on.
+  bool is_free_at(Ref ref, size_t position) {
+    return lifetimes_.is_dead_at(ref, position) && slot(ref).readers == 0;
+  }
+
+  void free_if_dead(Ref ref) {
+    const Slot& each = slot(ref);
+    if (each.is_owned && !each.is_unfinished && !each.is_promised && is_free_at(ref, position_))
+      each.buffer->reset();
+  }
 
   Slot& slot(Ref ref) { return slots_[lifetimes_.index_of(ref)]; }
 
@@ -121,6 +173,10 @@ class Interpreter {
     started->finish();
     for (Ref ref = started->node->first_result; ref < started->node->end_result(); ++ref)
       slot(ref).is_unfinished = false;
+    for (Ref ref : started->reads) {
+      --slot(ref).readers;
+      free_if_dead(ref);
+    }
     unfinished_.erase(started);
   }
 
@@ -140,7 +196,7 @@ class Interpreter {
       const ir::Geometry& view = node.primitive->operands[i];
       // Looking for a second use among many operands would take quadratic time.
       const bool is_spare = may_overwrite && source.is_owned && refs.size() <= 16 &&
-                            lifetimes_.is_dead_at(refs[i], position + 1) &&
+                            is_free_at(refs[i], position + 1) &&
                             view.extent == source.type->bytes() &&
                             std::ranges::count(refs, refs[i]) == 1;
       operands_.push_back(
@@ -157,8 +213,7 @@ class Interpreter {
   // The buffer that is meant for a result, if it is still there and free from `position` on.
   pjrt::Buffer take_donation(Ref result, size_t position) {
     const Ref donor = slot(result).donor;
-    if (donor == ir::kNoRef || !lifetimes_.is_dead_at(donor, position) || !*slot(donor).buffer)
-      return {};
+    if (donor == ir::kNoRef || !is_free_at(donor, position) || !*slot(donor).buffer) return {};
     client_.map(*slot(donor).buffer);
     return slot(donor).buffer->reuse();
   }
@@ -185,7 +240,9 @@ class Interpreter {
     }
     for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
       slot(ref).is_unfinished = true;
-    unfinished_.push_back({&node, std::move(call.finish)});
+    const auto reads = call.reads_until_finish ? graph_.operands_of(node) : std::span<const Ref>();
+    for (Ref ref : reads) ++slot(ref).readers;
+    unfinished_.push_back({&node, std::move(call.finish), std::move(call.finishes_soon), reads});
     return true;
   }
 
@@ -196,7 +253,7 @@ class Interpreter {
     std::vector<Argument> arguments;
     std::unordered_map<Ref, Ref> inputs;
     std::vector<Ref> operands;
-    for (const Node& node : std::span(graph_.nodes).subspan(range.begin, range.end - range.begin)) {
+    for (const Node& node : nodes_in(range)) {
       operands.clear();
       for (Ref ref : graph_.operands_of(node)) {
         if (ref >= first) {
@@ -208,8 +265,8 @@ class Interpreter {
         if (!is_new) continue;
         const Slot& source = finished(ref);
         stage.inputs.push_back({*source.type});
-        arguments.push_back({source.buffer, !keeps_all && source.is_owned &&
-                                                lifetimes_.is_dead_at(ref, range.end)});
+        arguments.push_back(
+            {source.buffer, !keeps_all && source.is_owned && is_free_at(ref, range.end)});
       }
       scalars_.clear();
       for (const ir::Scalar& scalar : graph_.scalars_of(node)) scalars_.push_back(value_of(scalar));
@@ -256,14 +313,8 @@ class Interpreter {
   }
 
   void free_dead_values(NodeRange range) {
-    const auto free_if_dead = [&](Ref ref) {
-      const Slot& each = slot(ref);
-      if (each.is_owned && !each.is_unfinished && !each.is_promised &&
-          lifetimes_.is_dead_at(ref, range.end))
-        each.buffer->reset();
-    };
-    for (const Node& node : std::span(graph_.nodes).subspan(range.begin, range.end - range.begin)) {
-      std::ranges::for_each(graph_.operands_of(node), free_if_dead);
+    for (const Node& node : nodes_in(range)) {
+      for (Ref ref : graph_.operands_of(node)) free_if_dead(ref);
       for (Ref ref = node.first_result; ref < node.end_result(); ++ref) free_if_dead(ref);
     }
   }
@@ -281,7 +332,8 @@ class Interpreter {
 
   const ir::Computation& computation_;
   const ir::Graph& graph_;
-  std::span<const ir::Scalar> parameters_;
+  std::vector<ir::Scalar> parameters_;
+  Interpretation how_;
   const compile::Compiler& compiler_;
   const pjrt::Client& client_;
   StageCache& stages_;
@@ -290,7 +342,9 @@ class Interpreter {
   std::vector<Slot> slots_;
   std::deque<Unfinished> unfinished_;
   std::exception_ptr bad_data_;
-  bool is_after_bad_data_ = false;
+  bool is_after_bad_data_ = how_.is_after_bad_data;
+  size_t position_ = 0;
+  size_t compiled_ranges_run_ = 0;
   // Kept between nodes to spare the allocations.
   std::vector<ir::Evaluation::Operand> operands_;
   std::vector<ir::Scalar> scalars_;
@@ -298,12 +352,13 @@ class Interpreter {
 
 }  // namespace
 
-Outcome interpret(const ir::Computation& computation, std::span<const Argument> arguments,
-                  std::span<const ir::Scalar> parameters, const Interpretation& how,
-                  const compile::Compiler& compiler, StageCache& stages,
-                  const InterpreterHooks& hooks) {
-  const std::shared_ptr<void> entered = hooks.enter();
-  return Interpreter(computation, arguments, parameters, compiler, stages).run(how, hooks);
+Run interpret(const ir::Computation& computation, std::span<const Argument> arguments,
+              std::vector<ir::Scalar> parameters, Interpretation how,
+              const compile::Compiler& compiler, StageCache& stages,
+              const InterpreterHooks& hooks) {
+  const auto interpreter = std::make_shared<Interpreter>(
+      computation, arguments, std::move(parameters), std::move(how), compiler, stages);
+  return [interpreter, &hooks](bool may_wait) { return interpreter->run(hooks, may_wait); };
 }
 
 int64_t bytes_to_interpret(const ir::Computation& computation) {

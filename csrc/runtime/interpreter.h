@@ -32,11 +32,14 @@ struct Interpretation {
   bool is_after_bad_data = false;
 };
 
+// Goes on with a run. Unless it `may_wait`, it stops short of waiting for other ranks, and gives
+// nothing. Another thread may then call it again.
+using Run = std::function<std::optional<Outcome>(bool may_wait)>;
+
 // `computation` has no calls, and no standalone nodes.
-Outcome interpret(const ir::Computation& computation, std::span<const Argument> arguments,
-                  std::span<const ir::Scalar> parameters, const Interpretation& how,
-                  const compile::Compiler& compiler, StageCache& stages,
-                  const InterpreterHooks& hooks);
+Run interpret(const ir::Computation& computation, std::span<const Argument> arguments,
+              std::vector<ir::Scalar> parameters, Interpretation how,
+              const compile::Compiler& compiler, StageCache& stages, const InterpreterHooks& hooks);
 
 // The memory that a run takes beside that of its inputs, without what kernels take for themselves.
 int64_t bytes_to_interpret(const ir::Computation& computation);

@@ -37,6 +37,7 @@ Launcher::Launcher(int device, bool has_spare_core, Task on_idle, Task on_waitin
 
 uint64_t Launcher::submit(Task task, Start start) {
   std::unique_lock lock(mutex_);
+  if (start == Start::kPromptly && (is_running_ || !tasks_.empty())) start = Start::kAtOnce;
   tasks_.push_back({std::move(task), start});
   urgent_ += start == Start::kAtOnce ? 1 : 0;
   const uint64_t ticket = ++submitted_;
@@ -49,7 +50,7 @@ void Launcher::help() {
   std::unique_lock lock(mutex_);
   // Only so many, or other threads could keep this one at work for ever.
   for (size_t count = tasks_.size();
-       count > 0 && may_run_here() && tasks_.front().start == Start::kByHelp; --count)
+       count > 0 && may_run_here() && tasks_.front().start != Start::kByWait; --count)
     run_next(lock);
 }
 
@@ -57,6 +58,7 @@ void Launcher::run_next(std::unique_lock<std::mutex>& lock) {
   const DeviceScope scope(device_);
   Task task = std::move(tasks_.front().task);
   urgent_ -= tasks_.front().start == Start::kAtOnce ? 1 : 0;
+  may_wait_for_peers_ = tasks_.front().start != Start::kPromptly;
   tasks_.pop_front();
   is_running_ = true;
   lock.unlock();
@@ -64,7 +66,12 @@ void Launcher::run_next(std::unique_lock<std::mutex>& lock) {
   task = nullptr;  // Frees the cut's buffers before anyone learns that it is complete.
   lock.lock();
   is_running_ = false;
-  ++completed_;
+  if (rest_) {
+    tasks_.push_front({std::exchange(rest_, nullptr), Start::kAtOnce});
+    ++urgent_;
+  } else {
+    ++completed_;
+  }
   has_progress_.notify_all();
   if (urgent_ != 0) has_task_.notify_one();
 }

@@ -25,11 +25,14 @@ class Launcher {
   enum class Start : uint8_t {
     kAtOnce,  // On the launcher's thread.
     kByHelp,  // On a thread that calls help(), or as below.
+    // For a task that peers wait for: on a thread that calls help(), if it is next, or else at
+    // once. No thread but the launcher's may wait for them, since a task cannot be interrupted.
+    kPromptly,
     kByWait,  // On a thread that waits. The launcher's takes over if none does for a while.
   };
   // The task must not throw. Returns a ticket for wait_for.
   uint64_t submit(Task task, Start start = Start::kAtOnce);
-  // Runs the tasks of kByHelp that are next. The caller must hold no lock.
+  // Runs the tasks of kByHelp and kPromptly that are next. The caller must hold no lock.
   void help();
   void wait_for(uint64_t ticket);
   // Waits until all but `count` of the tasks submitted so far are complete.
@@ -45,6 +48,9 @@ class Launcher {
   uint64_t submitted() const { return submitted_; }
   // Inside a task, its own ticket.
   uint64_t current_ticket() const { return completed_ + 1; }
+  // These two are also for a task. One that may not wait leaves its rest to the launcher's thread.
+  bool may_wait_for_peers() const { return may_wait_for_peers_; }
+  void hand_over(Task rest) { rest_ = std::move(rest); }
 
  private:
   struct Queued {
@@ -66,6 +72,8 @@ class Launcher {
   std::condition_variable has_progress_;
   std::deque<Queued> tasks_;
   bool is_running_ = false;
+  bool may_wait_for_peers_ = true;
+  Task rest_;
   // How many of the queued tasks are for the launcher's thread.
   size_t urgent_ = 0;
   std::atomic<uint64_t> submitted_ = 0;

@@ -8,14 +8,20 @@ Placement::Choice Placement::choose(const ir::Graph& graph) {
   // In nanoseconds. A sync should return at once, and a thread cannot be interrupted inside a task.
   constexpr int64_t kUnnoticed = 500'000;
   constexpr int64_t kLongestUninterrupted = 500'000'000;
+  bool has_peers = false;
   int64_t work = 0;
   uint64_t fingerprint = 0;
   for (const ir::Node& node : graph.nodes) {
-    // Other ranks are waiting for it.
-    if (node.primitive->has_peers()) return {Launcher::Start::kAtOnce, 0};
+    if (node.primitive->has_peers()) {
+      // Only an async node can be left unfinished if its peers are late.
+      if (node.primitive->kind != ir::Primitive::Kind::kAsync) return {Launcher::Start::kAtOnce, 0};
+      has_peers = true;
+    }
     work += nanoseconds_to_interpret(*node.primitive);
     fingerprint += node.primitive->fingerprint;
   }
+  if (has_peers)
+    return {work <= kUnnoticed ? Launcher::Start::kPromptly : Launcher::Start::kAtOnce, 0};
   if (work <= kUnnoticed) return {Launcher::Start::kByHelp, fingerprint};
   std::scoped_lock lock(mutex_);
   const bool is_for_launcher = work > kLongestUninterrupted || compiled_.contains(fingerprint);

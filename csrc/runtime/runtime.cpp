@@ -268,6 +268,7 @@ void Runtime::cut_if_effects_pending() {
       trace::Cause::here(trace::Cause::kPeers, "this rank had to wait for others");
   check_may_cut(cause);
   tape_.cut(trace::Tape::Scope::kEffects, cause);
+  launcher_->help();
 }
 
 Runtime::Completion Runtime::mark_completion(const trace::Cause& cause) {
@@ -398,6 +399,7 @@ void Runtime::watch_effects() {
     ++counter("WatchdogCut");
     tape_.cut(trace::Tape::Scope::kEffects,
               {trace::Cause::kPeers, "a collective had kept other ranks waiting"});
+    launcher_->help();
   }
 }
 

@@ -27,7 +27,7 @@ std::vector<bool> spread_failures(Cut& cut) {
     effects.push_back(node.primitive->has_effect() && !error);
     if (!error) continue;
     std::fill(errors.begin() + node.first_result, errors.begin() + node.end_result(), error);
-    abandon(node, error);
+    abandon(graph, node, error);
   }
   std::erase_if(cut.outputs, [&](const Cut::Output& output) {
     if (!errors[output.ref]) return false;
@@ -111,12 +111,12 @@ void pair_donations(Cut& cut) {
 
 }  // namespace
 
-void abandon(const ir::Node& node, const std::exception_ptr& error) {
+void abandon(const ir::Graph& graph, const ir::Node& node, const std::exception_ptr& error) {
   if (!node.primitive->has_effect()) return;
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& cause) {
-    node.primitive->abandon(cause.what());
+    node.primitive->abandon(cause.what(), graph.scalars_of(node));
   }
 }
 
@@ -174,7 +174,7 @@ CacheKey Cut::key() const {
 }
 
 void Cut::fail(const std::exception_ptr& error) {
-  for (const ir::Node& node : graph.nodes) abandon(node, error);
+  for (const ir::Node& node : graph.nodes) abandon(graph, node, error);
   for (const Output& output : outputs) {
     if (!output.value->settled) output.value->settle({}, error);
   }

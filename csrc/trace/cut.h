@@ -62,6 +62,6 @@ struct Cut {
 };
 
 // Tells the node's effect, if it has one, that it will never run.
-void abandon(const ir::Node& node, const std::exception_ptr& error);
+void abandon(const ir::Graph& graph, const ir::Node& node, const std::exception_ptr& error);
 
 }  // namespace torch_pjrt::trace

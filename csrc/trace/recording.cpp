@@ -84,7 +84,8 @@ void Recording::cancel_from(size_t position, const std::exception_ptr& error) {
   std::erase_if(changes, [&](const Change& change) { return change.position <= position; });
   std::erase_if(transactions, [&](const Transaction& each) { return each.end <= position; });
   for (const Change& change : changes) restored.emplace_back(change.old);
-  for (const ir::Node& node : std::span(whole.graph.nodes).subspan(position)) abandon(node, error);
+  for (const ir::Node& node : std::span(whole.graph.nodes).subspan(position))
+    abandon(whole.graph, node, error);
   for (const ValuePtr& value : std::span(results).subspan(first_result_at(whole.graph, position))) {
     if (value->settled) continue;
     value->is_lost = true;

@@ -17,6 +17,12 @@ const char* name_of(Reduction reduction) {
   return kNames.at(static_cast<size_t>(reduction));
 }
 
+Dims even_shares(int64_t count, int64_t ranks) {
+  Dims shares(ranks, count / ranks);
+  shares.back() += count % ranks;
+  return shares;
+}
+
 void Collective::append_to(CacheKey& words) const {
   words.insert(words.end(), {static_cast<int64_t>(kind), static_cast<int64_t>(dtype),
                              static_cast<int64_t>(reduction), root});

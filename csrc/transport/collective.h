@@ -31,6 +31,9 @@ enum class Reduction : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kA
 const char* name_of(Kind kind);
 const char* name_of(Reduction reduction);
 
+// The last rank also takes what is left over.
+Dims even_shares(int64_t count, int64_t ranks);
+
 struct Collective {
   Kind kind = Kind::kBarrier;
   DType dtype = DType::kU8;

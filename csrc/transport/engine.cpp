@@ -1,9 +1,12 @@
 #include "transport/engine.h"
 
+#include <pthread.h>
 #include <sched.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "base/text.h"
 
@@ -17,89 +20,35 @@ constexpr std::chrono::microseconds kSpin(500);
 constexpr int kLongestSleepMs = 50;
 // A sender that is further ahead of its receiver than this waits for it.
 constexpr size_t kMostUnsentBytes = size_t{1} << 30;
+// A smaller collective is done sooner than the background thread would wake.
+constexpr int64_t kFewestBackgroundBytes = int64_t{64} << 10;
+
+void abort_group(Member& group, const std::string& reason) {
+  group.fail(str_cat("aborted by rank ", group.membership.members[group.peers.rank], ": ", reason));
+}
+
+void yield(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  sched_yield();
+  lock.lock();
+}
 
 }  // namespace
 
-struct Engine::Group : Membership, Connections {
-  bool advance() {
-    if (failure) return false;
-    bool moved = advance_messages();
-    try {
-      if (!operations.empty()) moved |= operations.front().advance(links);
-    } catch (const Error& error) {
-      fail(error.what());
-      return true;
-    }
-    if (!operations.empty() && operations.front().is_complete()) {
-      completed = operations.front().number();
-      operations.pop_front();
-    }
-    if (moved) ++varies;
-    return moved;
-  }
-
-  bool advance_messages() {
-    bool moved = false;
-    for (size_t peer = 0; peer < links.size(); ++peer) {
-      if (links[peer] && !failure) moved |= mailboxes[peer].advance(*links[peer]);
-    }
-    return moved;
-  }
-
-  bool is_gone(int64_t peer) const { return links[peer]->peer_left() || links[peer]->peer_abort(); }
-
-  Dims peers_with_unsent(size_t allowed_bytes) const {
-    Dims peers = range(0, std::ssize(links));
-    std::erase_if(peers,
-                  [&](int64_t peer) { return mailboxes[peer].unsent_bytes() <= allowed_bytes; });
-    return peers;
-  }
-
-  // Why the goal can never be reached, if so.
-  std::optional<std::string> obstacle(const Goal& goal) const {
-    const Dims needed = goal.needed();
-    const auto gone = [&](int64_t peer) { return peer != rank && is_gone(peer); };
-    const auto first = std::ranges::find_if(needed, gone);
-    if (first == needed.end() || (goal.any_peer_will_do && !std::ranges::all_of(needed, gone))) {
-      return std::nullopt;
-    }
-    return links[*first]->peer_abort().value_or(str_cat("rank ", members[*first],
-                                                        " died or left the group before ",
-                                                        goal.title(), " was complete"));
-  }
-
-  void fail(const std::string& reason) {
-    if (failure) return;
-    failure = reason;
-    operations.clear();
-    for (const auto& link : links) {
-      if (link) link->abort(reason);
-    }
-  }
-
-  void check() const {
-    if (failure) throw Error(str_cat("xla process group '", name, "': ", *failure));
-  }
-
-  std::vector<Mailbox> mailboxes = std::vector<Mailbox>(members.size());
-  std::deque<Operation> operations;
-  int64_t started = 0;
-  int64_t completed = 0;
-  uint64_t varies = 0;
-  std::optional<std::string> failure;
-};
+Engine::Engine() : bell_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
 
 Engine::~Engine() {
   Lock lock(mutex_);
   stopping_ = true;
   lock.unlock();
-  has_mail_.notify_all();
-  if (postman_.joinable()) postman_.join();
+  has_work_.notify_all();
+  if (background_.joinable()) background_.join();
 }
 
 GroupId Engine::add(Membership membership, Connections connections) {
   const Lock lock(mutex_);
-  groups_[++last_id_].reset(new Group{std::move(membership), std::move(connections)});
+  groups_[++last_id_] =
+      std::make_shared<Member>(std::move(membership), std::move(connections), [this] { wake(); });
   return last_id_;
 }
 
@@ -110,7 +59,7 @@ std::vector<GroupId> Engine::groups() {
   return ids;
 }
 
-std::shared_ptr<Engine::Group> Engine::find(GroupId id) {
+std::shared_ptr<Member> Engine::find(GroupId id) {
   const auto found = groups_.find(id);
   if (found == groups_.end()) throw Error("this xla process group has been destroyed");
   return found->second;
@@ -119,100 +68,100 @@ std::shared_ptr<Engine::Group> Engine::find(GroupId id) {
 void Engine::close(GroupId id) {
   Lock lock(mutex_);
   if (!groups_.contains(id)) return;
-  const std::shared_ptr<Group> group = find(id);
+  const std::shared_ptr<Member> group = find(id);
   std::exception_ptr undelivered;
   try {
-    if (!group->failure) drain_outboxes(lock, *group, 0);
+    if (!group->has_failed()) drain_outboxes(lock, *group, 0);
   } catch (const Error&) {
     undelivered = std::current_exception();
   }
   groups_.erase(id);
-  const auto patience = group->failure ? std::chrono::seconds(1) : group->timeout;
   lock.unlock();
-  for (const auto& relay : group->relays) relay->close();
-  const Clock::time_point deadline = Clock::now() + patience;
-  for (const auto& relay : group->relays) relay->wait_closed(deadline);
-  for (const auto& link : group->links) {
-    if (link) link->hang_up();
-  }
+  group->leave();
   if (undelivered) std::rethrow_exception(undelivered);
 }
 
 void Engine::abort(GroupId id, const std::string& reason) {
   const Lock lock(mutex_);
-  if (!groups_.contains(id)) return;
-  Group& group = *find(id);
-  group.fail(str_cat("aborted by rank ", group.members[group.rank], ": ", reason));
+  if (groups_.contains(id)) abort_group(*find(id), reason);
+}
+
+void Engine::abort_unfinished(const std::string& reason) {
+  const Lock lock(mutex_);
+  for (const auto& [id, group] : groups_) {
+    if (group->has_operations()) abort_group(*group, reason);
+  }
 }
 
 void Engine::set_timeout(GroupId id, std::chrono::milliseconds timeout) {
   const Lock lock(mutex_);
-  find(id)->timeout = timeout;
+  find(id)->membership.timeout = timeout;
+}
+
+void Engine::set_compiling(bool is_compiling) {
+  const Lock lock(mutex_);
+  for (const auto& [id, group] : groups_) group->set_compiling(is_compiling);
 }
 
 int64_t Engine::start(GroupId id, const Collective& collective, const void* input, void* output) {
   const Lock lock(mutex_);
-  Group& group = *find(id);
-  for (const auto& link : group.links) {
-    if (const auto reason = link ? link->peer_abort() : std::nullopt) group.fail(*reason);
-  }
-  group.check();
-  group.operations.emplace_back(collective, group.rank, group.members, ++group.started,
-                                static_cast<const std::byte*>(input),
-                                static_cast<std::byte*>(output));
+  Member& group = *find(id);
+  const int64_t number = group.start(collective, input, output);
   advance_all();
-  return group.started;
+  const int64_t count = std::reduce(collective.counts.begin(), collective.counts.end());
+  if (group.peers.messenger && count * size_of(collective.dtype) >= kFewestBackgroundBytes)
+    call_background();
+  return number;
 }
 
 void Engine::finish(GroupId id, int64_t number, Timeout timeout) {
   Lock lock(mutex_);
-  const std::shared_ptr<Group> group = find(id);
-  const std::deque<Operation>& queue = group->operations;
-  drive(lock, *group,
-        {.reached = [&] { return group->completed >= number; },
-         .title = [&] { return queue.front().title(); },
-         .needed = [&] { return queue.front().needed(group->links); },
-         .absent = [&] { return queue.front().absent(); },
-         .timeout = timeout});
+  const std::shared_ptr<Member> group = find(id);
+  Goal goal = group->completion_of(number);
+  goal.timeout = timeout;
+  drive(lock, *group, goal);
+}
+
+bool Engine::finishes_soon(GroupId id, int64_t number) {
+  Lock lock(mutex_);
+  const std::shared_ptr<Member> group = find(id);
+  const Goal goal = group->completion_of(number);
+  const auto is_settled = [&] { return goal.reached() || group->has_failed(); };
+  is_waiting_ = true;
+  for (const auto end = Clock::now() + kSpin; !is_settled() && Clock::now() < end;) {
+    if (!advance_all()) yield(lock);
+  }
+  is_waiting_ = false;
+  return is_settled();
 }
 
 void Engine::send(GroupId id, int64_t peer, const Envelope& envelope, const void* data) {
   Message message(envelope);
   if (envelope.count != 0) std::memcpy(message.data.get(), data, envelope.bytes());
   Lock lock(mutex_);
-  const std::shared_ptr<Group> group = find(id);
+  const std::shared_ptr<Member> group = find(id);
+  if (group->has_left(peer)) group->fail(group->loss_message(peer, "a send"));
   group->check();
-  Mailbox& mailbox = group->mailboxes[peer];
-  if (peer == group->rank) return mailbox.deliver(std::move(message));
-  if (group->links[peer]->check_peer_left()) {
-    const auto obstacle =
-        group->obstacle({.title = [] { return "a send"; }, .needed = [&] { return Dims{peer}; }});
-    if (obstacle) group->fail(*obstacle);
-    group->check();
-  }
   drain_outboxes(lock, *group, kMostUnsentBytes);
-  mailbox.post(std::move(message));
-  while (mailbox.unsent_bytes() != 0 && mailbox.advance(*group->links[peer])) {
-  }
-  if (mailbox.unsent_bytes() == 0) return;
-  if (!postman_.joinable()) postman_ = std::thread([this] { send_in_background(); });
-  has_mail_.notify_all();
+  group->post(peer, std::move(message));
+  if (group->peers.mailboxes[peer].unsent_bytes() != 0) call_background();
 }
 
 void Engine::receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t number,
                      void* data) {
   Lock lock(mutex_);
-  const std::shared_ptr<Group> group = find(id);
-  Mailbox& mailbox = group->mailboxes[peer];
+  const std::shared_ptr<Member> group = find(id);
+  Mailbox& mailbox = group->peers.mailboxes[peer];
   const auto title = [&] { return str_cat("recv #", number + 1, " with tag ", envelope.tag); };
   const auto sender = [&] { return Dims{peer}; };
   drive(lock, *group, {[&] { return mailbox.has(envelope.tag, number); }, title, sender, sender});
   const Message message = mailbox.take(envelope.tag, number);
   const Envelope& sent = message.envelope;
   if (sent.dtype != envelope.dtype || sent.count != envelope.count) {
-    group->fail(str_cat("ranks disagree on ", title(), ": rank ", group->members[peer], " sent ",
+    const Dims& members = group->membership.members;
+    group->fail(str_cat("ranks disagree on ", title(), ": rank ", members[peer], " sent ",
                         sent.count, ' ', name_of(sent.dtype), " elements, but rank ",
-                        group->members[group->rank], " expected ", envelope.count, ' ',
+                        members[group->peers.rank], " expected ", envelope.count, ' ',
                         name_of(envelope.dtype), " elements"));
     group->check();
   }
@@ -222,73 +171,77 @@ void Engine::receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t
 
 int64_t Engine::wait_for_sender(GroupId id, int64_t tag, const Dims& numbers) {
   Lock lock(mutex_);
-  const std::shared_ptr<Group> group = find(id);
-  const auto peers = [&] { return other_axes(std::ssize(numbers), {group->rank}); };
+  const std::shared_ptr<Member> group = find(id);
+  const int64_t rank = group->peers.rank;
+  const auto others = [&] { return other_axes(std::ssize(numbers), {rank}); };
   int64_t sender = -1;
   const auto any_arrived = [&] {
-    for (int64_t peer : peers()) {
-      if (sender < 0 && group->mailboxes[peer].has(tag, numbers[peer])) sender = peer;
+    for (const auto& [peer, mailbox] : group->peers.mailboxes) {
+      if (sender < 0 && peer != rank && mailbox.has(tag, numbers[peer])) sender = peer;
     }
     return sender >= 0;
   };
   drive(lock, *group,
-        {any_arrived, [&] { return str_cat("recv from any rank with tag ", tag); }, peers, peers,
-         true});
+        {.reached = any_arrived,
+         .title = [&] { return str_cat("recv from any rank with tag ", tag); },
+         .needed = others,
+         .absent = others,
+         .any_peer_will_do = true});
   return sender;
 }
 
 bool Engine::is_due(GroupId id, int64_t peer, int64_t tag, int64_t number) {
   const Lock lock(mutex_);
-  Group& group = *find(id);
+  Member& group = *find(id);
   // A waiting thread moves the messages itself, and would not wake for what was moved here.
   while (!is_waiting_ && group.advance_messages()) {
   }
-  return group.mailboxes[peer].has(tag, number) || group.failure ||
-         (peer != group.rank && (group.links[peer]->check_peer_left() || group.is_gone(peer)));
+  return group.peers.mailboxes[peer].has(tag, number) || group.has_failed() ||
+         group.has_left(peer) || (peer != group.peers.rank && group.abort_of(peer));
 }
 
 void Engine::check_alive(const Dims& ranks) {
   const Lock lock(mutex_);
   for (const auto& [id, group] : groups_) {
-    for (int64_t rank : group->name == kDefaultGroup ? ranks : Dims()) {
-      if (rank < std::ssize(group->links) && group->links[rank] &&
-          group->links[rank]->check_peer_left()) {
+    for (int64_t rank : group->membership.name == kDefaultGroup ? ranks : Dims()) {
+      if (rank < std::ssize(group->peers.links) && group->has_left(rank))
         throw Error(str_cat("rank ", rank, " died or left before a group with it could be formed"));
-      }
     }
   }
 }
 
-void Engine::drain_outboxes(Lock& lock, Group& group, size_t allowed_bytes) {
+void Engine::drain_outboxes(Lock& lock, Member& group, size_t allowed_bytes) {
   const auto behind = [&] { return group.peers_with_unsent(allowed_bytes); };
   drive(lock, group, {[&] { return behind().empty(); }, [] { return "a send"; }, behind, behind});
 }
 
-void Engine::drive(Lock& lock, Group& group, const Goal& goal) {
+void Engine::drive(Lock& lock, Member& group, const Goal& goal) {
   is_waiting_ = true;
   Clock::time_point group_moved = Clock::now();
   Clock::time_point anything_moved = group_moved;
-  uint64_t varies = group.varies;
-  while (!goal.reached() && !group.failure) {
+  uint64_t moves = group.moves();
+  // Ranks on other hosts are asked how far they are before a timeout is declared.
+  std::optional<Member::Roll> roll;
+  while (!goal.reached() && !group.has_failed()) {
     const Clock::time_point now = Clock::now();
-    const std::chrono::milliseconds timeout = goal.timeout.value_or(group.timeout);
-    if (std::exchange(varies, group.varies) != group.varies) group_moved = now;
+    if (std::exchange(moves, group.moves()) != group.moves()) {
+      group_moved = now;
+      roll.reset();
+    }
     if (advance_all()) {
       anything_moved = now;
     } else if (now - anything_moved < kSpin) {
-      lock.unlock();
-      sched_yield();
-      lock.lock();
-    } else if (const auto obstacle = group.obstacle(goal)) {
+      yield(lock);
+    } else if (const auto obstacle = group.obstacle(goal, now - group_moved)) {
       if (!group.advance()) group.fail(*obstacle);  // The peer may have written its part just now.
-    } else if (now - group_moved > timeout) {
-      const Dims absent = goal.absent();
-      group.fail(str_cat(goal.title(), " timed out on rank ", group.members[group.rank], " after ",
-                         timeout.count(), " ms: ranks [",
-                         join(pick(group.members, absent.empty() ? goal.needed() : absent)),
-                         absent.empty() ? "] stopped partway" : "] have not arrived"));
-    } else {
+    } else if (now - group_moved <= goal.timeout.value_or(group.membership.timeout)) {
       sleep(lock);
+    } else if (group.peers.messenger && !roll) {
+      lock.unlock();
+      roll = group.peers.messenger->call_roll();
+      lock.lock();
+    } else {
+      group.fail(group.timeout_message(goal, roll.value_or(Member::Roll())));
     }
   }
   is_waiting_ = false;
@@ -305,39 +258,59 @@ void Engine::sleep(Lock& lock) {
   const auto groups = groups_;  // Keeps the sockets open while they are polled.
   const auto for_each_link = [&](auto visit) {
     for (const auto& [id, group] : groups) {
-      for (const auto& link : group->links) {
+      for (const auto& link : group->peers.links) {
         if (link) visit(*link);
       }
     }
   };
-  std::vector<pollfd> watched;
+  std::vector<pollfd> watched = {{.fd = bell_.get(), .events = POLLIN}};
   for_each_link([&](Link& link) { link.prepare_sleep(watched); });
   if (!advance_all()) {
     lock.unlock();
     poll(watched.data(), watched.size(), kLongestSleepMs);
     lock.lock();
   }
+  eventfd_t rings = 0;
+  eventfd_read(bell_.get(), &rings);
   for_each_link([](Link& link) { link.finish_sleep(); });
 }
 
+void Engine::wake() {
+  if (is_waiting_) {
+    eventfd_write(bell_.get(), 1);
+  } else {
+    has_work_.notify_all();
+  }
+}
+
+void Engine::call_background() {
+  if (!background_.joinable()) background_ = std::thread([this] { work_in_background(); });
+  has_work_.notify_all();
+}
+
 // Polls, since the sockets' wake-up calls belong to the thread that waits.
-void Engine::send_in_background() {
+void Engine::work_in_background() {
   constexpr std::chrono::microseconds kShortest(50);
   constexpr std::chrono::microseconds kLongest(5000);
+  pthread_setname_np(pthread_self(), "xla transport");
   std::chrono::microseconds pause = kShortest;
   Lock lock(mutex_);
   while (!stopping_) {
     bool moved = false;
-    bool unsent = false;
+    bool has_work = false;
     for (const auto& [id, group] : groups_) {
-      moved |= !is_waiting_ && group->advance_messages();
-      unsent |= !group->failure && !group->peers_with_unsent(0).empty();
+      const bool spans_hosts = group->peers.messenger != nullptr;
+      if (!is_waiting_) moved |= spans_hosts ? group->advance() : group->advance_messages();
+      has_work |= !group->has_failed() && ((spans_hosts && group->has_operations()) ||
+                                           !group->peers_with_unsent(0).empty());
     }
-    pause = moved ? kShortest : std::min(2 * pause, kLongest);
-    if (!unsent) {
-      has_mail_.wait(lock);
-    } else if (!moved) {
-      has_mail_.wait_for(lock, pause);
+    pause = moved ? kShortest : is_waiting_ ? kLongest : std::min(2 * pause, kLongest);
+    if (!has_work) {
+      has_work_.wait(lock);
+    } else if (moved) {
+      yield(lock);
+    } else {
+      has_work_.wait_for(lock, pause);
     }
   }
 }

@@ -3,11 +3,15 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstring>
+
+#include "transport/local_socket.h"
 
 namespace torch_pjrt::transport {
 namespace {
@@ -27,6 +31,7 @@ struct End {
   std::array<Ring, 2> outgoing;
   alignas(64) std::atomic<bool> asleep;
   std::atomic<bool> aborted;
+  std::atomic<bool> compiling;
   std::array<char, 1500> reason;
 };
 
@@ -81,13 +86,12 @@ std::shared_ptr<Segment> private_segment(size_t ring_bytes) {
   return std::make_shared<Segment>(kHeaderBytes + 4 * ring_bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 }
 
-Link::Link(std::shared_ptr<Segment> segment, int end, Descriptor socket, Descriptor process,
-           std::function<void()> wake_peer)
+Link::Link(std::shared_ptr<Segment> segment, int end, Descriptor socket, Descriptor process)
     : segment_(std::move(segment)),
       end_(end),
       socket_(std::move(socket)),
       process_(std::move(process)),
-      wake_peer_(std::move(wake_peer)) {}
+      peer_id_(process_id_behind(socket_)) {}
 
 std::span<std::byte> Link::room(Lane lane) const {
   const Ring& ring = segment_->ring(end_, lane);
@@ -127,6 +131,22 @@ size_t Link::read(Lane lane, std::span<std::byte> bytes) {
   return count;
 }
 
+bool Link::is_drained(Lane lane) const {
+  const Ring& ring = segment_->ring(end_, lane);
+  return ring.read == ring.written;
+}
+
+bool Link::copy_from_peer(uintptr_t address, std::span<std::byte> place) const {
+  const iovec to{place.data(), place.size()};
+  const iovec from{std::bit_cast<void*>(address), place.size()};
+  return process_vm_readv(peer_id_, &to, 1, &from, 1, 0) == std::ssize(place) &&
+         !segment_->end(1 - end_).aborted;
+}
+
+void Link::set_compiling(bool is_compiling) { segment_->end(end_).compiling = is_compiling; }
+
+bool Link::is_peer_compiling() const { return segment_->end(1 - end_).compiling; }
+
 void Link::abort(const std::string& reason) {
   End& own = segment_->end(end_);
   if (own.aborted) return;
@@ -144,11 +164,7 @@ std::optional<std::string> Link::peer_abort() const {
 
 void Link::notify() {
   std::atomic<bool>& asleep = segment_->end(1 - end_).asleep;
-  if (wake_peer_) {
-    wake_peer_();
-  } else if (asleep && asleep.exchange(false)) {
-    send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-  }
+  if (asleep && asleep.exchange(false)) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 void Link::prepare_sleep(std::vector<pollfd>& watched) {

@@ -7,7 +7,6 @@
 
 #include <poll.h>
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,9 +34,9 @@ std::shared_ptr<Segment> private_segment(size_t ring_bytes);
 class Link {
  public:
   // `end` is 0 or 1. `process` is the peer's pidfd, if known: its forked children could keep the
-  // socket open after its death. `wake_peer` is for a peer that does not sleep on the socket.
+  // socket open after its death.
   Link(std::shared_ptr<Segment> segment, int end, Descriptor socket,
-       Descriptor process = Descriptor(), std::function<void()> wake_peer = {});
+       Descriptor process = Descriptor());
 
   // Each moves what it can, up to a limit that lets both ends work at once, and returns how much.
   size_t write(Lane lane, std::span<const std::byte> bytes);
@@ -45,7 +44,18 @@ class Link {
   // Reading without a copy.
   std::span<const std::byte> arrived(Lane lane) const;
   void consume(Lane lane, size_t bytes);
-  bool has_room(Lane lane) const { return !room(lane).empty(); }
+  // Whether the peer has consumed all that was written.
+  bool is_drained(Lane lane) const;
+
+  // Copies out of the peer's own memory. It fails if the system forbids that, and if the peer has
+  // died or aborted, and so may have reused the memory.
+  bool copy_from_peer(uintptr_t address, std::span<std::byte> place) const;
+  // Both ends must agree, and only after a copy has worked in each direction.
+  void allow_loans() { lends_ = true; }
+  bool lends() const { return lends_; }
+
+  void set_compiling(bool is_compiling);
+  bool is_peer_compiling() const;
 
   void abort(const std::string& reason);
   void hang_up();
@@ -68,12 +78,13 @@ class Link {
   int end_;
   Descriptor socket_;
   Descriptor process_;
-  std::function<void()> wake_peer_;
+  pid_t peer_id_;
+  bool lends_ = false;
   Copier copier_;
   bool peer_left_ = false;
 };
 
-// Null at this rank's own position.
+// Null at this rank's own position, and for those of other hosts.
 using Links = std::vector<std::unique_ptr<Link>>;
 
 }  // namespace torch_pjrt::transport

@@ -66,8 +66,10 @@ Descriptor accept_locally(const Descriptor& listener) {
   }
 }
 
+pid_t process_id_behind(const Descriptor& socket) { return credentials_behind(socket).pid; }
+
 Descriptor process_behind(const Descriptor& socket) {
-  return Descriptor(static_cast<int>(syscall(SYS_pidfd_open, credentials_behind(socket).pid, 0)));
+  return Descriptor(static_cast<int>(syscall(SYS_pidfd_open, process_id_behind(socket), 0)));
 }
 
 void send_file(const Descriptor& socket, int64_t label, const Descriptor& file) {

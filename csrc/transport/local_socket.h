@@ -12,6 +12,8 @@ Descriptor listen_locally(const std::string& name);
 Descriptor connect_locally(const std::string& name);
 // Takes a connection that is already waiting.
 Descriptor accept_locally(const Descriptor& listener);
+// Zero for a process that this one cannot see.
+pid_t process_id_behind(const Descriptor& socket);
 // A pidfd for the other end, or none where the kernel gives none.
 Descriptor process_behind(const Descriptor& socket);
 

@@ -19,6 +19,12 @@ Message Mailbox::take(int64_t tag, int64_t number) {
   return std::move(inbox_.extract({tag, number}).mapped());
 }
 
+std::optional<Message> Mailbox::take_oldest(int64_t tag) {
+  const auto oldest = inbox_.lower_bound({tag, 0});
+  if (oldest == inbox_.end() || oldest->first.first != tag) return std::nullopt;
+  return take(tag, oldest->first.second);
+}
+
 bool Mailbox::advance(Link& link) {
   const bool sent = send_some(link);
   return receive_some(link) || sent;

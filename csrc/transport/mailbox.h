@@ -42,6 +42,7 @@ class Mailbox {
   // Messages with one tag are numbered from zero in the order they were sent.
   bool has(int64_t tag, int64_t number) const { return inbox_.contains({tag, number}); }
   Message take(int64_t tag, int64_t number);
+  std::optional<Message> take_oldest(int64_t tag);
 
  private:
   bool send_some(Link& link);

@@ -1,73 +1,54 @@
-// One collective in flight on one rank. It first sends each peer a header that says what it is,
-// and checks theirs; its data follows the header at once, straight to the ranks that need it.
+// One collective in flight on one rank, as a list of steps.
 #pragma once
 
-#include <deque>
-
-#include "transport/collective.h"
-#include "transport/link.h"
+#include "transport/exchange.h"
 
 namespace torch_pjrt::transport {
 
 class Operation {
  public:
-  // `members` are the group's ranks as the user numbers them, and must outlive the operation.
-  Operation(const Collective& collective, int64_t rank, const Dims& members, int64_t number,
-            const std::byte* input, std::byte* output);
+  // `peers` must outlive the operation.
+  Operation(Call call, Peers& peers, const std::byte* input, std::byte* output);
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
 
   // Moves what can be moved now, and says whether anything was. Throws if a peer disagrees.
-  bool advance(const Links& links);
-  bool is_complete() const { return phases_.empty(); }
-  int64_t number() const { return header_.number; }
+  bool advance();
+  bool is_complete() const { return steps_.empty(); }
+  const Call& call() const { return call_; }
 
-  // Such as "all_reduce #3".
-  std::string title() const;
-  // The peers that have not started this collective, and all those that it is waiting for.
+  // The neighbours that have not started this collective, and all peers that it is waiting for.
   Dims absent() const;
-  Dims needed(const Links& links) const;
+  Dims needed() const { return steps_.front()->needed(); }
 
  private:
-  struct alignas(kUnit) Header {
-    int64_t number;
-    Kind kind;
-    DType dtype;
-    Reduction reduction;
-    bool is_announcement;
-    int64_t root;
-    int64_t elements;
-    uint64_t shares_hash;
-    // For all-to-all: what the sender has for the receiver, and what it expects in return.
-    int64_t offered;
-    int64_t expected;
-    // And a hash of all its counts, such that the ranks' add up to zero if every pair agrees.
-    uint64_t balance;
-  };
-  struct Peer {
-    bool header_sent = false;
-    bool header_received = false;
-  };
-  // The spans shrink as their bytes move. This rank's own entries are copied, or reduced, locally.
-  struct Phase {
-    std::vector<std::span<const std::byte>> outgoing;
-    std::vector<std::span<std::byte>> incoming;
-    // If not empty, all that comes in is reduced to here instead.
-    std::span<std::byte> reduced;
-  };
+  friend class TwoLevelPlan;
 
-  void plan(const std::byte* input, std::byte* output);
-  Header header_for(int64_t peer) const;
-  bool greet(int64_t peer, Link& link);
-  void check(int64_t peer, const Header& theirs) const;
-  std::string describe(const Header& header) const;
-  bool reduce_arrived(Phase& phase, const Links& links) const;
+  void plan_for_one_host();
+  // For a collective whose bytes go straight from the rank that has them to those that need them.
+  Traffic direct_traffic() const;
+  void add_exchange(const Traffic& traffic);
 
-  Collective collective_;
-  int64_t rank_;
-  const Dims& members_;
-  Header header_;
-  uint64_t balance_ = 0;
-  std::vector<Peer> peers_;
-  std::deque<Phase> phases_;
+  Call call_;
+  Peers& peers_;
+  const std::byte* input_;
+  std::byte* output_;
+  Greeting greeting_;
+  // The sum of the balances of the other hosts' ranks.
+  uint64_t remote_balance_ = 0;
+  std::vector<std::unique_ptr<std::byte[]>> scratch_;
+  Steps steps_;
 };
+
+// Consecutive pieces of `data`, of `counts` elements each.
+template <typename Byte>
+std::vector<std::span<Byte>> split(Byte* data, const Dims& counts, DType dtype) {
+  std::vector<std::span<Byte>> pieces;
+  for (int64_t count : counts) {
+    pieces.emplace_back(data, count * size_of(dtype));
+    data += pieces.back().size();
+  }
+  return pieces;
+}
 
 }  // namespace torch_pjrt::transport

@@ -5,6 +5,7 @@
 #include <bit>
 #include <complex>
 #include <functional>
+#include <tuple>
 #include <type_traits>
 
 namespace torch_pjrt::transport {
@@ -74,7 +75,7 @@ struct Wrapping : std::type_identity<T> {};
 template <std::integral T>
 struct Wrapping<T> : std::type_identity<std::conditional_t<sizeof(T) <= 4, uint32_t, uint64_t>> {};
 
-template <typename Stored, typename Math = Stored>
+template <typename Stored, typename Math>
 void reduce_as(Reduction reduction, Sources sources, std::span<std::byte> out) {
   using Ring = typename Wrapping<Math>::type;
   if (reduction == Reduction::kSum) return fold<Stored, Ring>(sources, out, std::plus<>());
@@ -108,6 +109,34 @@ void reduce_as(Reduction reduction, Sources sources, std::span<std::byte> out) {
   }
 }
 
+template <typename Stored>
+constexpr bool kIsHalf = std::is_same_v<Stored, _Float16> || std::is_same_v<Stored, BFloat16>;
+
+template <typename Stored>
+using Widened = std::conditional_t<
+    kIsHalf<Stored>, float,
+    std::conditional_t<!std::integral<Stored>, Stored,
+                       std::conditional_t<std::is_signed_v<Stored>, int64_t, uint64_t>>>;
+
+template <typename Number>
+struct RealOf : std::type_identity<Number> {};
+template <typename Real>
+struct RealOf<std::complex<Real>> : std::type_identity<Real> {};
+
+template <typename Visit>
+void with_element_type(DType dtype, Visit visit) {
+  // In the order of DType.
+  using Types =
+      std::tuple<uint8_t, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
+                 _Float16, BFloat16, float, double, std::complex<float>, std::complex<double>>;
+  [&]<size_t... Index>(std::index_sequence<Index...>) {
+    ((Index == static_cast<size_t>(dtype)
+          ? visit.template operator()<std::tuple_element_t<Index, Types>>()
+          : void()),
+     ...);
+  }(std::make_index_sequence<std::tuple_size_v<Types>>());
+}
+
 Reduction as_logical(Reduction reduction) {
   if (reduction == Reduction::kSum || reduction == Reduction::kMax) return Reduction::kOr;
   if (reduction == Reduction::kProduct || reduction == Reduction::kMin) return Reduction::kAnd;
@@ -123,24 +152,44 @@ bool can_reduce(Reduction reduction, DType dtype) {
 }
 
 void reduce(Reduction reduction, DType dtype, Sources sources, std::span<std::byte> out) {
-  using Kernel = void (*)(Reduction, Sources, std::span<std::byte>);
-  static constexpr std::array<Kernel, 15> kByDType = {reduce_as<uint8_t>,
-                                                      reduce_as<int8_t>,
-                                                      reduce_as<int16_t>,
-                                                      reduce_as<int32_t>,
-                                                      reduce_as<int64_t>,
-                                                      reduce_as<uint8_t>,
-                                                      reduce_as<uint16_t>,
-                                                      reduce_as<uint32_t>,
-                                                      reduce_as<uint64_t>,
-                                                      reduce_as<_Float16, float>,
-                                                      reduce_as<BFloat16, float>,
-                                                      reduce_as<float>,
-                                                      reduce_as<double>,
-                                                      reduce_as<std::complex<float>>,
-                                                      reduce_as<std::complex<double>>};
-  kByDType.at(static_cast<size_t>(dtype))(dtype == DType::kBool ? as_logical(reduction) : reduction,
-                                          sources, out);
+  if (dtype == DType::kBool) reduction = as_logical(reduction);
+  with_element_type(dtype, [&]<typename Stored>() {
+    reduce_as<Stored, std::conditional_t<kIsHalf<Stored>, float, Stored>>(reduction, sources, out);
+  });
+}
+
+Reducer::Reducer(Reduction reduction, DType dtype, int64_t ranks, int64_t hosts)
+    : dtype_(dtype), partial_reduction_(reduction), partial_dtype_(dtype) {
+  if (ranks == hosts || reduction >= Reduction::kMin) return;
+  if (is_half(dtype)) partial_dtype_ = DType::kF32;
+  if (reduction != Reduction::kAverage) return;
+  partial_reduction_ = Reduction::kSum;
+  divisor_ = ranks;
+  if (!is_inexact(dtype)) partial_dtype_ = DType::kI64;  // Its sums have uint64's bits too.
+}
+
+void Reducer::widen(const std::byte* input, int64_t count, std::byte* partial) const {
+  with_element_type(dtype_, [&]<typename Stored>() {
+    std::transform(reinterpret_cast<const Stored*>(input),
+                   reinterpret_cast<const Stored*>(input) + count,
+                   reinterpret_cast<Widened<Stored>*>(partial),
+                   [](Stored value) { return Widened<Stored>(value); });
+  });
+}
+
+void Reducer::finish(Sources partials, int64_t count, std::byte* spare, std::byte* out) const {
+  const bool is_final = partial_dtype_ == dtype_ && divisor_ == 1;
+  reduce(partial_reduction_, partial_dtype_, partials,
+         {is_final ? out : spare, static_cast<size_t>(count * size_of(partial_dtype_))});
+  if (is_final) return;
+  with_element_type(dtype_, [&]<typename Stored>() {
+    using Wide = Widened<Stored>;
+    std::transform(reinterpret_cast<const Wide*>(spare),
+                   reinterpret_cast<const Wide*>(spare) + count, reinterpret_cast<Stored*>(out),
+                   [divisor = divisor_](Wide total) {
+                     return Stored(total / static_cast<typename RealOf<Wide>::type>(divisor));
+                   });
+  });
 }
 
 }  // namespace torch_pjrt::transport

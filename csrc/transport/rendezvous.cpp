@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <iomanip>
+#include <map>
 #include <random>
 #include <thread>
 
@@ -24,7 +25,7 @@ std::string random_name() {
   return str_cat(std::hex, std::setfill('0'), std::setw(8), source(), std::setw(8), source());
 }
 
-// Small enough to stay in a core's cache, and smaller in a large group.
+// Small enough to stay in a core's cache, and smaller on a host of many ranks.
 size_t ring_bytes_for(size_t ranks) {
   return std::clamp(std::bit_floor((size_t{4} << 20) / ranks), size_t{64} << 10, size_t{512} << 10);
 }
@@ -47,13 +48,14 @@ class Connector {
     }
     roster_ = self_.rank == 0 ? lead_roll_call() : answer_roll_call();
     rendezvous_.put(key("shared", self_.rank), share_with_lower_ranks());
-    const std::vector<std::string> shared = collect("shared");
+    const std::vector<std::string> shared = collect("shared", range(0, size_));
     accept_higher_ranks(shared);
-    const auto is_apart = [](const std::string& row) { return row.find(kNotShared) != row.npos; };
-    if (std::ranges::any_of(shared, is_apart)) relay_the_rest();
+    divide_into_hosts(shared);
+    agree_on_loans();
+    if (out_.hosts.count() > 1) connect_wires();
     // Rank 0 may host the store, so it must not go on, and perhaps exit, while others use it.
     rendezvous_.put(key("done", self_.rank), "yes");
-    if (self_.rank == 0) collect("done");
+    if (self_.rank == 0) collect("done", range(0, size_));
     return std::move(out_);
   }
 
@@ -64,7 +66,7 @@ class Connector {
     rendezvous_.put("leader", name_);
     std::vector<std::string> names(size_);
     names[0] = name_;
-    wait_for_each(names, [&](int64_t rank) {
+    wait_for_each(range(1, size_), names, [&](int64_t rank) {
       const std::string answer = rendezvous_.get(str_cat("answer/", rank));
       return answer.starts_with(name_) ? answer.substr(kNameLength) : "";
     });
@@ -96,20 +98,24 @@ class Connector {
 
   // Returns a mark for each rank up to this one.
   std::string share_with_lower_ranks() {
-    std::string marks;
-    for (int64_t peer = 0; peer < self_.rank; ++peer) {
-      try {
-        if (Descriptor socket = connect_locally(roster_.substr(peer * kNameLength, kNameLength))) {
-          Descriptor file;
-          auto segment = create_segment(ring_bytes_for(size_), file);
-          send_file(socket, self_.rank, file);
-          add_link(peer, std::move(segment), std::move(socket));
-        }
-      } catch (const std::system_error& error) {
-        out_.sharing_failure = error.what();
+    try {
+      std::map<int64_t, Descriptor> sockets;
+      for (int64_t peer : other_axes(size_, {self_.rank})) {
+        if (Descriptor socket = connect_locally(name_of(peer))) sockets[peer] = std::move(socket);
       }
-      marks += out_.links[peer] ? kShared : kNotShared;
+      for (auto& [peer, socket] : sockets) {
+        if (peer > self_.rank) break;  // It was only counted.
+        Descriptor file;
+        auto segment = create_segment(ring_bytes_for(sockets.size() + 1), file);
+        send_file(socket, self_.rank, file);
+        add_link(peer, std::move(segment), std::move(socket));
+      }
+    } catch (const std::system_error& error) {
+      out_.sharing_failure = error.what();
     }
+    std::string marks;
+    for (int64_t peer = 0; peer < self_.rank; ++peer)
+      marks += out_.links[peer] ? kShared : kNotShared;
     return marks + kShared;
   }
 
@@ -131,33 +137,70 @@ class Connector {
                                                  std::move(socket), std::move(process));
   }
 
-  void relay_the_rest() {
-    const std::shared_ptr<Wire> wire = rendezvous_.connect_wire(key("wire", 0));
+  // A rank joins the first host with all of whose ranks it shares memory.
+  void divide_into_hosts(const std::vector<std::string>& shared) {
+    Hosts& hosts = out_.hosts;
+    for (const std::string& marks : shared) {
+      const auto is_its_host = [&](const Dims& ranks) {
+        return std::ranges::all_of(ranks, [&](int64_t rank) { return marks[rank] == kShared; });
+      };
+      hosts.add_rank(std::ranges::find_if(hosts.ranks, is_its_host) - hosts.ranks.begin());
+    }
     for (int64_t peer = 0; peer < size_; ++peer) {
-      if (peer == self_.rank || out_.links[peer]) continue;
-      Relay::Started started = Relay::start(wire, peer, size_t{2} << 20);
-      out_.links[peer] = std::move(started.link);
-      out_.relays.push_back(std::move(started.relay));
+      if (!hosts.are_together(self_.rank, peer)) out_.links[peer].reset();
     }
   }
 
-  std::string key(const char* step, int64_t rank) const {
-    return str_cat(roster_.substr(0, kNameLength), '/', step, '/', rank);
+  // Arrays are lent only on a host where every rank can read every other's name from its memory.
+  void agree_on_loans() {
+    const Dims& neighbours = out_.hosts.ranks_beside(self_.rank);
+    if (neighbours.size() == 1) return;
+    rendezvous_.put(key("address", self_.rank),
+                    std::to_string(reinterpret_cast<uintptr_t>(name_.data())));
+    const std::vector<std::string> addresses = collect("address", neighbours);
+    const bool reads_all = std::ranges::all_of(neighbours, [&](int64_t peer) {
+      std::string name(kNameLength, ' ');
+      return peer == self_.rank ||
+             (out_.links[peer]->copy_from_peer(std::stoull(addresses[peer]),
+                                               std::as_writable_bytes(std::span(name))) &&
+              name == name_of(peer));
+    });
+    rendezvous_.put(key("reads", self_.rank), reads_all ? "yes" : "no");
+    if (std::ranges::count(collect("reads", neighbours), "no") != 0) return;
+    for (const auto& link : out_.links) {
+      if (link) link->allow_loans();
+    }
   }
 
-  std::vector<std::string> collect(const char* step) {
+  // The leaders' is apart from the other, so that it can be cut while notices still pass.
+  void connect_wires() {
+    out_.wire_of_all = rendezvous_.connect_wire(key("wire", 0), self_.rank, size_);
+    const int64_t host = out_.hosts.host_of[self_.rank];
+    if (out_.hosts.ranks[host][0] == self_.rank)
+      out_.wire_of_leaders = rendezvous_.connect_wire(key("wire", 1), host, out_.hosts.count());
+  }
+
+  std::string name_of(int64_t rank) const {
+    return roster_.substr(rank * kNameLength, kNameLength);
+  }
+
+  std::string key(const char* step, int64_t rank) const {
+    return str_cat(name_of(0), '/', step, '/', rank);
+  }
+
+  std::vector<std::string> collect(const char* step, Dims ranks) {
     std::vector<std::string> values(size_);
-    wait_for_each(values, [&](int64_t rank) { return rendezvous_.get(key(step, rank)); });
+    wait_for_each(std::move(ranks), values,
+                  [&](int64_t rank) { return rendezvous_.get(key(step, rank)); });
     return values;
   }
 
-  // Asks for each empty value until none is left.
-  void wait_for_each(std::vector<std::string>& values,
+  // Asks for each of these ranks' values until none is empty.
+  void wait_for_each(Dims absent, std::vector<std::string>& values,
                      const std::function<std::string(int64_t)>& ask) {
-    Dims absent = range(0, size_);
     while (true) {
       std::erase_if(absent, [&](int64_t rank) {
-        if (values[rank].empty()) values[rank] = ask(rank);
+        values[rank] = ask(rank);
         return !values[rank].empty();
       });
       if (absent.empty()) return;
@@ -190,7 +233,7 @@ class Connector {
 }  // namespace
 
 Connections connect(const Membership& membership, const Rendezvous& rendezvous) {
-  if (membership.members.size() == 1) return {.links = Links(1)};
+  if (membership.members.size() == 1) return {.hosts = {{{0}}, {0}}, .links = Links(1)};
   return Connector(membership, rendezvous).connect();
 }
 

@@ -1,5 +1,5 @@
 // Connects the ranks of a new group. Two ranks share memory if one can reach the other's Unix
-// socket, which means the same host and network namespace; any other pair gets a relay.
+// socket, which means the same host and network namespace; other hosts are reached by wire.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,9 @@
 #include <functional>
 
 #include "base/type.h"
-#include "transport/relay.h"
+#include "transport/hosts.h"
+#include "transport/link.h"
+#include "transport/wire.h"
 
 namespace torch_pjrt::transport {
 
@@ -29,15 +31,19 @@ struct Rendezvous {
   std::function<void(const std::string& key, const std::string& value)> put;
   // Empty if the key is not there.
   std::function<std::string(const std::string& key)> get;
-  // Called on every rank, or on none. The prefix is one that the store has never seen.
-  std::function<std::shared_ptr<Wire>(const std::string& prefix)> connect_wire;
+  // Called on `size` ranks together. The prefix is one that the store has never seen.
+  std::function<std::shared_ptr<Wire>(const std::string& prefix, int64_t rank, int64_t size)>
+      connect_wire;
   // Called while waiting; may throw.
   std::function<void()> check_interrupt;
 };
 
 struct Connections {
+  Hosts hosts;
   Links links;
-  std::vector<std::shared_ptr<Relay>> relays;
+  // Both are null in a group of one host. The second numbers its peers by host.
+  std::shared_ptr<Wire> wire_of_all;
+  std::shared_ptr<Wire> wire_of_leaders;
   // Why this rank could not share memory, if it tried and failed.
   std::string sharing_failure;
 };

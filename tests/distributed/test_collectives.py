@@ -417,3 +417,14 @@ def test_a_config_for_another_backend_is_refused():
         dist.all_reduce(x, config={"channels": 2})
     dist.all_reduce(x)
     same(x, everyone().sum(0))
+
+
+@on_ranks(2)
+def test_a_large_input_may_be_overwritten_before_a_late_peer_has_read_it():
+    count = 1 << 18
+    x, joined = mine(count) + 0, blank(2 * count)
+    torch_pjrt.sync(wait=True)
+    time.sleep(0.2 * dist.get_rank())
+    dist.all_gather_into_tensor(joined, x)
+    x.neg_()
+    same((joined, x), (everyone(count).flatten(), -of(dist.get_rank(), count)))

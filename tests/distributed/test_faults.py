@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from support.ranks import on_ranks, run_ranks
 from support.values import blank, mine
 
 import torch_pjrt
+from torch_pjrt import _C, stores
 
 
 def reduce_and_read(group=None):
@@ -168,3 +170,25 @@ def test_a_fault_that_nothing_waits_for_fails_the_process(tmp_path):
     done = torchrun(2, tmp_path / "job.py", check=False)
     assert done.returncode != 0
     assert "ranks disagree" in done.stderr
+
+
+@on_ranks(2)
+def test_a_timeout_says_that_the_late_rank_is_compiling():
+    group = dist.new_group()
+    dist.barrier()
+    group.set_timeout(timedelta(milliseconds=300))
+    flag = f"{os.environ[stores.FILE_VARIABLE]}.compiling"
+    if dist.get_rank() == 1:
+        _C.set_executor("compile")
+        x = mine()
+        for size in range(1, 400):  # No two steps are alike, so this takes seconds to compile.
+            x = torch.nn.functional.pad(x, (0, 1)).cumsum(0).sin() / size
+        torch_pjrt.sync()
+        Path(flag).touch()
+    else:
+        while not Path(flag).exists():
+            time.sleep(0.01)
+        time.sleep(0.3)
+        with pytest.raises(RuntimeError, match=r"have not arrived; ranks \[1\] are compiling"):
+            dist.barrier(group)
+    dist.barrier()

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import counter, same, torchrun
+from support import compilations, counter, same, settle, torchrun
 from support.ranks import on_ranks, run_ranks
 from support.values import everyone, mine, of
 
 import torch_pjrt
+from torch_pjrt import _C
 
 
 def check_all_reduce(count=6, device="xla"):
@@ -142,3 +143,36 @@ def test_a_compiled_broadcast_of_cpu_tensors_still_works():
         return x + 1
 
     same(torch.compile(spread, backend="aot_eager")(of(dist.get_rank())), of(1) + 1)
+
+
+@on_ranks(2)
+def test_a_new_group_runs_the_programs_of_an_old_one():
+    def step(first, second):
+        x, y, received = mine(), mine(), mine()
+        dist.all_reduce(x, group=first)
+        dist.all_reduce(y, dist.ReduceOp.MAX, second)
+        dist.send(y, 1 - dist.get_rank(), second)
+        dist.recv(received, 1 - dist.get_rank(), second)
+        same(x + received, everyone().sum(0) + of(1))
+
+    old = [dist.new_group(), dist.new_group()]
+    step(*old)
+    dist.destroy_process_group(old[0])
+    settle()
+    step(dist.new_group(), dist.new_group())
+    step(old[1], None)
+    assert compilations() == 0
+
+
+@on_ranks(2)
+def test_a_small_collective_is_left_to_the_launcher_only_if_a_peer_is_late():
+    _C.set_executor("auto")
+    x, signals = mine(), dist.new_group(backend="gloo")
+    if dist.get_rank() == 1:
+        dist.barrier(signals)
+    dist.all_reduce(x)
+    torch_pjrt.sync()
+    assert _C.state_of(x) == ["launched", "computed"][dist.get_rank()]
+    if dist.get_rank() == 0:
+        dist.barrier(signals)
+    same(x, everyone().sum(0))

@@ -1,11 +1,11 @@
-// Runs the transport with a thread for each rank, for ThreadSanitizer to watch. Rank 3 is reached
-// through relays, and the others through rings in one mapping, whose accesses it can follow.
+// Runs the transport with a thread for each rank, for ThreadSanitizer to watch. Rank 3 is on a
+// host of its own, and the others share rings in one mapping, whose accesses it can follow.
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <iostream>
-#include <tuple>
+#include <list>
 
 #include "transport/engine.h"
 
@@ -17,9 +17,16 @@ constexpr int64_t kRemoteRank = 3;
 constexpr size_t kRingBytes = 4096;
 
 struct Network {
+  struct Letter {
+    int64_t from;
+    int64_t to;
+    int tag;
+    std::vector<std::byte> bytes;
+  };
+
   std::mutex mutex;
-  std::condition_variable arrived;
-  std::map<std::tuple<int64_t, int64_t, Lane>, std::deque<std::vector<std::byte>>> queues;
+  std::condition_variable changed;
+  std::list<Letter> letters;
 };
 
 class QueueWire final : public Wire {
@@ -27,44 +34,71 @@ class QueueWire final : public Wire {
   QueueWire(std::shared_ptr<Network> network, int64_t rank)
       : network_(std::move(network)), rank_(rank) {}
 
-  void send(int64_t peer, Lane lane, std::span<std::byte> message) override {
+  Pending send(int64_t peer, int tag, std::span<const std::byte> bytes) override {
     std::scoped_lock lock(network_->mutex);
-    network_->queues[{rank_, peer, lane}].emplace_back(message.begin(), message.end());
-    network_->arrived.notify_all();
+    network_->letters.push_back({rank_, peer, tag, {bytes.begin(), bytes.end()}});
+    network_->changed.notify_all();
+    return std::make_unique<Deferred>([peer] { return peer; });
   }
 
-  void receive(int64_t peer, Lane lane, std::span<std::byte> space) override {
-    std::unique_lock lock(network_->mutex);
-    auto& queue = network_->queues[{peer, rank_, lane}];
-    network_->arrived.wait(lock, [&] { return !queue.empty(); });
-    std::ranges::copy(queue.front(), space.begin());
-    queue.pop_front();
+  Pending receive(int64_t peer, int tag, std::span<std::byte> space) override {
+    const auto is_wanted = [=, this](const Network::Letter& letter) {
+      return letter.to == rank_ && letter.tag == tag && (peer == kAnyPeer || letter.from == peer);
+    };
+    return std::make_unique<Deferred>([=, this] {
+      std::unique_lock lock(network_->mutex);
+      auto& letters = network_->letters;
+      network_->changed.wait(lock,
+                             [&] { return is_cut_ || std::ranges::any_of(letters, is_wanted); });
+      if (is_cut_) throw std::runtime_error("cut");
+      const auto letter = std::ranges::find_if(letters, is_wanted);
+      const int64_t sender = letter->from;
+      std::ranges::copy(letter->bytes, space.begin());
+      letters.erase(letter);
+      return sender;
+    });
+  }
+
+  bool can_sum(DType /*dtype*/) const override { return false; }
+  void sum(DType /*dtype*/, std::span<std::byte> /*array*/) override { std::abort(); }
+  void broadcast(int64_t /*root*/, std::span<std::byte> /*array*/) override { std::abort(); }
+
+  void cut() override {
+    std::scoped_lock lock(network_->mutex);
+    is_cut_ = true;
+    network_->changed.notify_all();
   }
 
  private:
+  struct Deferred final : Transfer {
+    explicit Deferred(std::function<int64_t()> work) : work(std::move(work)) {}
+    int64_t wait() override { return work(); }
+    std::function<int64_t()> work;
+  };
+
   std::shared_ptr<Network> network_;
   int64_t rank_;
+  bool is_cut_ = false;
 };
 
 std::vector<Connections> connect_all() {
   std::vector<Connections> all(kRanks);
-  for (Connections& each : all) each.links.resize(kRanks);
-  const auto network = std::make_shared<Network>();
-  for (int64_t a = 0; a < kRanks; ++a) {
-    for (int64_t b = 0; b < kRanks; ++b) {
-      if (a != b && (a == kRemoteRank || b == kRemoteRank)) {
-        auto started = Relay::start(std::make_shared<QueueWire>(network, a), b, kRingBytes);
-        all[a].links[b] = std::move(started.link);
-        all[a].relays.push_back(started.relay);
-      } else if (a < b) {
-        std::array<int, 2> sockets{};
-        checked(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), "socketpair");
-        const auto segment = private_segment(kRingBytes);
-        all[a].links[b] = std::make_unique<Link>(segment, 0, Descriptor(sockets[0]));
-        all[b].links[a] = std::make_unique<Link>(segment, 1, Descriptor(sockets[1]));
-      }
+  const auto everyone = std::make_shared<Network>();
+  for (int64_t rank = 0; rank < kRanks; ++rank) {
+    all[rank].links.resize(kRanks);
+    for (int64_t each : range(0, kRanks)) all[rank].hosts.add_rank(each == kRemoteRank ? 1 : 0);
+    all[rank].wire_of_all = std::make_shared<QueueWire>(everyone, rank);
+    for (int64_t lower = 0; rank != kRemoteRank && lower < rank; ++lower) {
+      std::array<int, 2> sockets{};
+      checked(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), "socketpair");
+      const auto segment = private_segment(kRingBytes);
+      all[lower].links[rank] = std::make_unique<Link>(segment, 0, Descriptor(sockets[0]));
+      all[rank].links[lower] = std::make_unique<Link>(segment, 1, Descriptor(sockets[1]));
     }
   }
+  const auto leaders = std::make_shared<Network>();
+  all[0].wire_of_leaders = std::make_shared<QueueWire>(leaders, 0);
+  all[kRemoteRank].wire_of_leaders = std::make_shared<QueueWire>(leaders, 1);
   return all;
 }
 
@@ -76,7 +110,7 @@ int run_rank(int64_t rank, std::array<Connections, 2> connections) {
                              engine.add(membership, std::move(connections[1]))};
   int wrong = 0;
   for (int64_t round = 0; round < 150; ++round) {
-    const int64_t count = round * round % 5003;
+    const int64_t count = round * round % 15013;
     const Envelope envelope{.tag = 1, .dtype = DType::kI64, .count = count};
     std::array sums = {Dims(count, rank + round), Dims(count, rank)};
     engine.send(groups[0], (rank + 1) % kRanks, envelope, sums[0].data());

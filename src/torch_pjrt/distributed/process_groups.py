@@ -40,8 +40,8 @@ def _world_group_name() -> str:
 def _create(
     store: dist.Store, name: str, rank: int, members: Sequence[int], timeout: timedelta
 ) -> _C.Backend:
-    def make_gloo(gloo_store: dist.Store) -> c10d.Backend:
-        return c10d.ProcessGroupGloo(gloo_store, rank, len(members), timeout)
+    def make_gloo(gloo_store: dist.Store, gloo_rank: int, size: int) -> c10d.Backend:
+        return c10d.ProcessGroupGloo(gloo_store, gloo_rank, size, timeout)
 
     backend = _C.Backend(store, name, rank, members, timeout, make_gloo)
     ranks.note_neighbours(backend.local_size)
