@@ -12,7 +12,7 @@ EXTRA := $(if $(filter CUDA cuda GPU gpu,$(PJRT_DEVICE)),cuda)$(if $(filter TPU 
 # Only one process at a time can use a TPU.
 WORKERS := $(if $(filter tpu,$(EXTRA)),0,2)
 
-.PHONY: install demo test test-full fuzz wheel test-wheel operators bench bench-scale lint format clean
+.PHONY: install demo test test-full test-cuda-compile fuzz wheel test-wheel operators bench bench-scale lint format clean
 
 install: .venv/installed $(EXTRA:%=.venv/extra-%)
 
@@ -34,10 +34,18 @@ install: .venv/installed $(EXTRA:%=.venv/extra-%)
 demo: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_language_model.py
 
-test: install
+# Apart from the other packages, since JAX would try to start it.
+.venv/cuda-compiler: | .venv/tools
+	$(BIN)/pip install --quiet --no-deps --target $@.part jax-cuda13-pjrt==0.12.1 nvidia-cuda-nvcc nvidia-nvvm
+	mv $@.part $@
+
+test-cuda-compile: install .venv/cuda-compiler
+	PYTHONPATH=tests $(BIN)/python -m support.abacus --numprocesses auto tests/conformance tests/test_training.py
+
+test: install .venv/cuda-compiler
 	$(BIN)/pytest --numprocesses $(WORKERS)
 
-test-full: install
+test-full: install .venv/cuda-compiler
 	TORCH_PJRT_TEST_FULL=1 $(BIN)/pytest --numprocesses auto
 
 fuzz: install

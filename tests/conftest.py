@@ -9,6 +9,8 @@ from torch_pjrt import _C, plugin
 # A small test runs once, so with the default executor it would never reach XLA. Child processes
 # inherit this.
 os.environ["TORCH_PJRT_EXECUTOR"] = "compile"
+# Else a GPU's convolutions would not have the CPU's precision.
+torch.backends.cudnn.allow_tf32 = False
 FILES_FOR_BOTH_EXECUTORS = (
     "conformance/test_*_db.py",
     "distributed/test_collectives.py",

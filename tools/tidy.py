@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,9 @@ def flags_by_file() -> dict[Path, list[str]]:
             own = shlex.split(FILES.sub(" ", entry["command"]))[1:]
             flags |= dict.fromkeys(map(Path, INCLUDED.findall(unit.read_text()) or [unit]), own)
     without_torch = flags[ROOT / "csrc/pjrt/client.cpp"]
-    return flags | dict.fromkeys((ROOT / "tests").rglob("*.cpp"), without_torch)
+    xla_headers = Path(sysconfig.get_path("platlib"), "jaxlib", "include")
+    for_tests = [*without_torch, "-isystem", str(xla_headers)]
+    return flags | dict.fromkeys((ROOT / "tests").rglob("*.cpp"), for_tests)
 
 
 def flags_by_unit() -> dict[Path, list[str]]:

@@ -30,7 +30,13 @@ at::Tensor downloaded(const pjrt::Client& client, const pjrt::Buffer& buffer, co
 // A primitive knows nothing of empty arrays, but the function's signature must have them.
 std::string write_function(const trace::Capture::Captured& captured, const Tensors& arguments,
                            const Tensors& results) {
-  ir::LoweringContext context(hlo::portable_target());
+  hlo::Target target = captured.body->suited(hlo::portable_target());
+  const auto is_double = [](const at::Tensor& array) {
+    return real_of(type_of(array).dtype) == DType::kF64;
+  };
+  if (std::ranges::any_of(arguments, is_double) || std::ranges::any_of(results, is_double))
+    target.narrows_doubles = false;
+  ir::LoweringContext context(target);
   hlo::Builder& builder = context.builder;
   hlo::Ops operands;
   for (const at::Tensor& argument : arguments) {

@@ -32,6 +32,7 @@ Stages as_one_stage(const Computation& whole) {
   }
   for (const Computation::Output& output : whole.outputs)
     all.slot_bytes.push_back(output.type.bytes());
+  all.first_between = all.slot_bytes.size();
   return all;
 }
 
@@ -90,7 +91,7 @@ class Division {
   }
 
   Stages stages() const {
-    Stages all;
+    Stages all{.first_between = whole_.inputs.size() + whole_.outputs.size()};
     std::vector<std::optional<size_t>> last_stage(types_.size());
     for (size_t i = 0; i < boundaries_.size(); ++i) {
       all.stages.push_back(stage_between(i == 0 ? 0 : boundaries_[i - 1], boundaries_[i]));
@@ -221,6 +222,31 @@ class Division {
 }  // namespace
 
 bool Stage::is_standalone() const { return runs_standalone(computation.graph.nodes[0]); }
+
+MemoryNeed Stages::memory_need(const Dims& scratch_bytes) const {
+  std::vector<int64_t> bytes = slot_bytes;
+  MemoryNeed need;
+  int64_t growth = 0;
+  int64_t between = 0;  // The part of the growth that is no output.
+  const auto release = [&](size_t slot) {
+    growth -= bytes[slot];
+    between -= slot >= first_between ? bytes[slot] : 0;
+    bytes[slot] = 0;
+  };
+  for (size_t i = 0; i < stages.size(); ++i) {
+    std::ranges::for_each(stages[i].donated, release);
+    for (size_t slot : stages[i].writes) {
+      growth += bytes[slot];
+      between += slot >= first_between ? bytes[slot] : 0;
+    }
+    need.bytes = std::max(need.bytes, growth + scratch_bytes[i]);
+    need.scratch_bytes = std::max(need.scratch_bytes, between + scratch_bytes[i]);
+    for (size_t slot : stages[i].finished) {
+      if (slot >= first_between) release(slot);
+    }
+  }
+  return need;
+}
 
 Stages divide_into_stages(const Computation& whole, const CompileOptions& options) {
   size_t length = 0;

@@ -22,9 +22,20 @@ struct Stage {
   std::vector<size_t> finished;
 };
 
+struct MemoryNeed {
+  // What a run takes beside its inputs, and the part of that which is no output.
+  int64_t bytes = 0;
+  int64_t scratch_bytes = 0;
+};
+
 struct Stages {
+  // Given what each stage takes for itself.
+  MemoryNeed memory_need(const Dims& scratch_bytes) const;
+
   std::vector<Stage> stages;
   std::vector<int64_t> slot_bytes;
+  // The slots from here on are neither inputs nor outputs.
+  size_t first_between = 0;
 };
 
 Stages divide_into_stages(const ir::Computation& whole, const CompileOptions& options);

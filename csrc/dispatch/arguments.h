@@ -31,6 +31,7 @@ class Arguments {
 
   c10::SmallVector<const at::Tensor*, 8> tensors;
   c10::SmallVector<ir::Scalar, 4> scalars;
+  hlo::Precision precision = hlo::Precision::kHighest;
   const c10::IValue* generator = nullptr;
 
  private:

@@ -9,6 +9,7 @@
 #include "base/process.h"
 #include "dispatch/binding.h"
 #include "interpret/small_ops.h"
+#include "runtime/runtime.h"
 #include "tensor/tensor.h"
 
 namespace torch_pjrt::dispatch {
@@ -53,6 +54,7 @@ struct BoundLowering {
     Ops tensors(tensor_count);
     for (size_t i = 0; i < reads.size(); ++i) tensors[reads[i]] = operands[i];
     ops::Call call(signature, context, tensors, scalars);
+    context.builder.precision = signature.precision;
     Ops values = results_of(call);
     for (size_t i = 0; i < values.size(); ++i) {
       values[i] = destinations[i].fit(values[i]);
@@ -167,6 +169,11 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate
   evaluate.checks_data = !scratch.errors.empty();
   add_tensors(evaluate, arguments, geometries, plan);
   if (bound.lowering->traits.contracts) primitive.multiplications = multiplications_in(geometries);
+  // A float that is on its way into an integer may have more digits than float32.
+  primitive.needs_doubles =
+      scratch.builder.needs_doubles ||
+      (is_integer(first.type.dtype) && size_of(first.type.dtype) >= 4 &&
+       std::ranges::count(arguments.scalars, DType::kF64, &ir::Scalar::dtype) != 0);
   primitive.is_exact = bound.lowering->traits.moves_data;
   primitive.works_in_place =
       plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);
@@ -204,6 +211,7 @@ CallPlan plan_lowering(const c10::OperatorHandle& op,
   try {
     BoundLowering bound{&lowering, describe(op, roles, values), arguments.tensors.size()};
     bound.signature.spatial_rank = lowering.traits.spatial_rank;
+    bound.signature.precision = arguments.precision;
     if (is_refused(lowering.traits, bound.signature)) return {.runs_on_cpu = true};
     CallPlan plan;
     std::tie(plan.lowest_scalar, plan.highest_scalar) = range_of(bound.signature.common);
@@ -223,6 +231,9 @@ CallPlan plan_lowering(const c10::OperatorHandle& op,
       plan.primitive = make_primitive(std::move(bound), std::move(evaluate), std::move(key),
                                       arguments, geometries, plan);
     }
+    if (plan.primitive && plan.primitive->needs_doubles &&
+        runtime::Runtime::get().lacks(DType::kF64))
+      return {.runs_on_cpu = true};
     return plan;
   } catch (const ops::Unsupported&) {
     return {.runs_on_cpu = true};

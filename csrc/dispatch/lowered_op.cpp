@@ -12,6 +12,7 @@
 
 #include "dispatch/decomposition.h"
 #include "dispatch/fallback.h"
+#include "dispatch/precision.h"
 #include "dispatch/sequences.h"
 #include "runtime/runtime.h"
 #include "tensor/errors.h"
@@ -132,6 +133,7 @@ LoweredOp::LoweredOp(c10::OperatorHandle op, const ops::Lowering* lowering,
       out_form_(std::move(out_form)),
       lowering_(lowering),
       traits_(lowering != nullptr ? lowering->traits : ops::Traits{}),
+      is_convolution_(op_.operator_name().name.find("convolution") != std::string::npos),
       roles_(roles_of(op_.schema(), traits_)),
       calls_(counter("xla::" +
                      op_.operator_name().name.substr(op_.operator_name().name.rfind(':') + 1))) {}
@@ -148,6 +150,10 @@ void LoweredOp::record(torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, roles_.size());
   thread_local CacheKey signature;
   Arguments arguments(op_, roles_, values, signature);
+  if (traits_.contracts || lowering_ == nullptr) {
+    arguments.precision = precision_for(is_convolution_);
+    signature.push_back(static_cast<int64_t>(arguments.precision));
+  }
   if (lowering_ == nullptr) {  // A decomposition computes with its numbers, and branches on them.
     signature.push_back(current_device);  // And its constants are on one device.
     for (const ir::Scalar& scalar : arguments.scalars) signature.push_back(scalar.bits);

@@ -29,6 +29,7 @@ class LoweredOp final : public c10::OperatorKernel {
   std::optional<c10::OperatorHandle> out_form_;
   const ops::Lowering* lowering_;
   ops::Traits traits_;
+  bool is_convolution_;
   std::vector<Role> roles_;
   Counter& calls_;
   Cache<std::shared_ptr<const CallPlan>> plans_;

@@ -13,6 +13,11 @@ using c10d::OpType;
 using transport::Kind;
 using transport::Reduction;
 using WorkPtr = Backend::WorkPtr;
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
+using PreMulSumSupplement = c10d::NCCLPreMulSumSupplement;
+#else
+using c10d::PreMulSumSupplement;
+#endif
 
 template <typename Item>
 Item& only(const char* call, std::vector<Item>& items) {
@@ -38,7 +43,7 @@ Backend::Tensors flattened(const Backend::Lists& lists) {
 
 at::Tensor premultiplied(const at::Tensor& input, const c10d::ReduceOp& op) {
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
-  const auto* factor = dynamic_cast<const c10d::PreMulSumSupplement*>(op.supplement_.get());
+  const auto* factor = dynamic_cast<const PreMulSumSupplement*>(op.supplement_.get());
   TORCH_CHECK_VALUE(factor != nullptr, "ReduceOp.PREMUL_SUM needs a factor");
   TORCH_CHECK_VALUE(input.is_floating_point() || input.is_complex(),
                     "ReduceOp.PREMUL_SUM expected a floating-point tensor, got ", input.dtype());
@@ -239,7 +244,7 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::ReduceScatterOptions& options) {
   check_count("reduce_scatter", "outputs", inputs.size(), outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) _reduce_scatter_base(outputs[i], inputs[i], options);
-  return finished_work(OpType::REDUCE_SCATTER_TENSOR_COALESCED, outputs);
+  return finished_work(OpType::COALESCED, outputs);
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Dims& output_splits,

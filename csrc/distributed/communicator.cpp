@@ -161,7 +161,8 @@ void close_group(transport::GroupId group) {
 Communicator::Communicator(const transport::Membership& membership,
                            const transport::Rendezvous& rendezvous)
     : size_(std::ssize(membership.members)),
-      group_{engine_of(device_), 0, membership.rank, membership.members},
+      group_{engine_of(device_), 0, membership.rank, membership.members,
+             static_cast<int64_t>(std::hash<std::string>()(membership.name))},
       serial_(++communicators_made) {
   watch_for_forks();  // A child that closed the group would close it for this process too.
   compile::on_compiling = [](bool now) { engine_of(current_device).set_compiling(now); };

@@ -12,10 +12,12 @@ transport::Engine& engine_of(int device) {
   return (*engines)[device];
 }
 
-void Group::run(const transport::Collective& collective, const void* input, void* output,
-                transport::Timeout timeout) const {
+int64_t Group::run(const transport::Collective& collective, const void* input, void* output,
+                   transport::Timeout timeout) const {
   const ScopedSpan span(Row::kCollectives, "wait for ", name_of(collective.kind));
-  engine.finish(id, engine.start(id, collective, input, output), timeout);
+  const int64_t number = engine.start(id, collective, input, output);
+  engine.finish(id, number, timeout);
+  return number;
 }
 
 }  // namespace torch_pjrt::distributed

@@ -9,14 +9,16 @@ namespace torch_pjrt::distributed {
 transport::Engine& engine_of(int device);
 
 struct Group {
-  void run(const transport::Collective& collective, const void* input, void* output,
-           transport::Timeout timeout = std::nullopt) const;
+  // Returns the collective's number.
+  int64_t run(const transport::Collective& collective, const void* input, void* output,
+              transport::Timeout timeout = std::nullopt) const;
 
   transport::Engine& engine;
   transport::GroupId id;
   int64_t rank;
   // The group's ranks as the user numbers them.
   Dims members;
+  int64_t name_hash;
 };
 
 }  // namespace torch_pjrt::distributed

@@ -32,7 +32,8 @@ DType bits_of(DType dtype) {
 
 // As in the transport, half types are rounded once and an average does not wrap around. NCCL has
 // no arithmetic on 16-bit integers.
-DType accumulator_of(Reduction reduction, DType dtype) {
+DType accumulator_of(Reduction reduction, DType dtype, bool keeps_halves) {
+  if (keeps_halves && is_half(dtype)) return dtype;
   if (!is_integer(dtype)) return math_type_of(real_of(dtype));
   if (reduction != Reduction::kAverage) return size_of(dtype) < 4 ? DType::kI32 : dtype;
   return is_signed_integer(dtype) ? DType::kI64 : DType::kU64;
@@ -64,12 +65,13 @@ Op padded(Op row, int64_t width) {
 
 }  // namespace
 
-NativeForm::NativeForm(const transport::Collective& collective, int64_t rank, int64_t ranks)
+NativeForm::NativeForm(const transport::Collective& collective, int64_t rank, int64_t ranks,
+                       bool keeps_halves)
     : collective_(collective),
       ranks_(ranks),
       folds_(is_beyond_plugins(collective.reduction, collective.dtype)),
       reduces_(collective.reduction != Reduction::kNone && !folds_),
-      wire_(reduces_ ? accumulator_of(collective.reduction, collective.dtype)
+      wire_(reduces_ ? accumulator_of(collective.reduction, collective.dtype, keeps_halves)
                      : bits_of(collective.dtype)),
       sent_(collective.counts),
       kept_(collective.counts) {
@@ -113,7 +115,8 @@ Op NativeForm::to_wire(Op part) const {
 Op NativeForm::from_wire(Op flat) const {
   const DType dtype = collective_.dtype;
   if (collective_.reduction == Reduction::kAverage) {
-    flat = flat / opaque(flat.builder().integer(ranks_, wire_));
+    flat = convert(flat, math_type_of(wire_));
+    flat = flat / opaque(flat.builder().integer(ranks_, flat.dtype()));
   }
   return flatten(reinterpret(convert(flat, reduces_ ? real_of(dtype) : bits_of(dtype)), dtype));
 }

@@ -13,7 +13,9 @@ namespace torch_pjrt::distributed {
 
 class NativeForm {
  public:
-  NativeForm(const transport::Collective& collective, int64_t rank, int64_t ranks);
+  // With `keeps_halves`, half types are added as they are, which halves the bytes sent.
+  NativeForm(const transport::Collective& collective, int64_t rank, int64_t ranks,
+             bool keeps_halves = false);
 
   // Only in an all-to-all can it differ between the ranks, who must then take the largest.
   int64_t width() const { return width_; }

@@ -11,6 +11,7 @@
 #include "base/timeline.h"
 #include "distributed/host_route.h"
 #include "distributed/native_form.h"
+#include "runtime/runtime.h"
 
 namespace torch_pjrt::distributed {
 namespace {
@@ -77,14 +78,15 @@ class Exchange {
     const Programs& programs = programs_for(call, width);
     client.memory().require(form_.received_type(width).bytes());
     const pjrt::Buffer widened =
-        programs.widen ? resize(client, programs.widen, *call.operand) : pjrt::Buffer();
+        programs.widen ? resize(call, programs.widen, *call.operand) : pjrt::Buffer();
     // The last step that may fail on one rank only is behind.
-    group_.run(announcement_, nullptr, nullptr);
+    const int64_t number = group_.run(announcement_, nullptr, nullptr);
     const ScopedSpan span(Row::kCollectives, "run ", name_of(announcement_.kind));
     PJRT_Buffer* const sent = widened ? widened.get() : call.operand->get();
-    pjrt::Buffer received = std::move(client.execute_replica(*programs.exchange, {&sent, 1}, 1)[0]);
+    pjrt::Buffer received = std::move(
+        client.execute(*programs.exchange, {&sent, 1}, 1, {call.launches, launch_id(number)})[0]);
     ++count;
-    return programs.narrow ? resize(client, programs.narrow, received) : std::move(received);
+    return programs.narrow ? resize(call, programs.narrow, received) : std::move(received);
   }
 
  private:
@@ -95,10 +97,17 @@ class Exchange {
     SharedExecutable narrow;
   };
 
-  static pjrt::Buffer resize(const pjrt::Client& client, const SharedExecutable& program,
+  // Replicas find each other by it, so it is the same on every member, and never zero.
+  int launch_id(int64_t number) const {
+    CacheKey key = {group_.name_hash, number};
+    append_list(key, group_.members);
+    return static_cast<int>(CacheKeyHash()(key) % INT32_MAX + 1);
+  }
+
+  static pjrt::Buffer resize(const ir::StandaloneCall& call, const SharedExecutable& program,
                              const pjrt::Buffer& rows) {
     PJRT_Buffer* const operand = rows.get();
-    return std::move(client.execute(*program, {&operand, 1}, 1)[0]);
+    return std::move(call.client.execute(*program, {&operand, 1}, 1, {call.launches})[0]);
   }
 
   // The first time in a group, the ranks also learn each other's devices, whose numbers follow
@@ -152,7 +161,8 @@ class NativeRoute final : public HostRoute {
   using HostRoute::HostRoute;
 
   Nodes collective(const Collective& collective, const Arrays& arrays) override {
-    const NativeForm form(collective, group().rank, std::ssize(group().members));
+    const NativeForm form(collective, group().rank, std::ssize(group().members),
+                          !runtime::Runtime::get().client().is_cpu());
     ir::Primitive middle{.name = name_of(collective.kind),
                          .operands = {ir::Geometry::contiguous(form.sent_type(form.width()))},
                          .results = {ir::Geometry::contiguous(form.received_type(form.width()))},

@@ -22,6 +22,66 @@ Ops builtin(std::string_view name, const Ops& operands, const std::vector<Type>&
                                          str_cat("call_target_name = \"", name, '"'));
 }
 
+// A matrix's elements with their rows and columns, for the portable forms of the two calls below.
+struct Matrices {
+  explicit Matrices(Op a)
+      : row_axis(a.rank() - 2),
+        rows(iota(a.builder(), {DType::kI64, a.dims()}, row_axis)),
+        columns(iota(a.builder(), {DType::kI64, a.dims()}, row_axis + 1)) {}
+
+  Op down_columns(Op x) const { return keep_axes(reduce_sum(x, {row_axis}), {row_axis}); }
+  // It fills every column.
+  Op column(Op a, Op k) const {
+    return keep_axes(reduce_sum(select(eq(columns, k), a, 0), {row_axis + 1}), {row_axis + 1});
+  }
+  // Reflection `k`'s vector, from the column that holds it below the diagonal.
+  Op vector(Op stored, Op k) const {
+    return select(rows > k, stored, convert(eq(rows, k), stored.dtype()));
+  }
+  Op reflected(Op a, Op vector, Op scale) const {
+    return a - scale * vector * down_columns(conj(vector) * a);
+  }
+
+  int64_t row_axis;
+  Op rows;
+  Op columns;
+};
+
+Ops householder_loop(Op a, const Type& scales) {
+  Builder& builder = a.builder();
+  const Matrices grid(a);
+  const auto step = [&](Op k, const Ops& now) {
+    const Op x = broadcast_to(grid.column(now[0], k), a.dims());
+    const Op top = grid.down_columns(select(eq(grid.rows, k), x, 0));
+    const Op below = grid.down_columns(select(grid.rows > k, real(x * conj(x)), 0));
+    const Op size = sqrt(real(top * conj(top)) + below);
+    const Op stays = eq(below, 0) & eq(top, conj(top));
+    const Op diagonal = select(stays, top, convert(select(real(top) < 0, size, -size), a.dtype()));
+    const Op scale = select(stays, 0, (diagonal - top) / diagonal);
+    const Op vector = grid.vector(select(stays, 0, x / (top - diagonal)), k);
+    const Op own = select(grid.rows > k, vector, select(eq(grid.rows, k), diagonal, x));
+    const Op rest = select(grid.columns > k, grid.reflected(now[0], vector, conj(scale)), now[0]);
+    const Op each = reshape(slice_axis(scale, a.rank() - 1, 0, scales.dims.back()), scales.dims);
+    const Op is_own = eq(iota(builder, {DType::kI64, scales.dims}, scales.rank() - 1), k);
+    return Ops{select(eq(grid.columns, k), own, rest), select(is_own, each, now[1])};
+  };
+  return for_loop(builder.integer(scales.dims.back()), {a, full(builder, scales, 0)}, step);
+}
+
+Op reflections_loop(Op reflectors, Op scales) {
+  Builder& builder = reflectors.builder();
+  const Matrices grid(reflectors);
+  const int64_t axis = scales.rank() - 1;
+  const Op count = builder.integer(scales.dim(axis));
+  const auto step = [&](Op done, const Ops& now) {
+    const Op k = count - 1 - done;
+    const Op is_own = eq(iota(builder, {DType::kI64, scales.dims()}, axis), k);
+    const Op scale = keep_axes(reduce_sum(select(is_own, scales, 0), {axis}), {axis, axis + 1});
+    return Ops{grid.reflected(now[0], grid.vector(grid.column(reflectors, k), k), scale)};
+  };
+  return for_loop(count, {convert(eq(grid.rows, grid.columns), reflectors.dtype())}, step)[0];
+}
+
 }  // namespace
 
 Ops while_loop(const Ops& state, const std::function<Op(const Ops&)>& goes_on,
@@ -118,10 +178,12 @@ Op triangular_solve(Op a, Op b, bool lower, bool unit_diagonal) {
 Ops householder_factors(Op a) {
   const Dims scales =
       joined(pick(a.dims(), range(0, a.rank() - 2)), {std::min(a.dim(-2), a.dim(-1))});
+  if (a.builder().target.portable) return householder_loop(a, {a.dtype(), scales});
   return builtin("Qr", {a}, {a.type(), {a.dtype(), scales}});
 }
 
 Op householder_product(Op reflectors, Op scales) {
+  if (scales.builder().target.portable) return reflections_loop(reflectors, scales);
   return builtin("ProductOfElementaryHouseholderReflectors", {reflectors, scales},
                  {reflectors.type()})[0];
 }

@@ -1,6 +1,7 @@
 #include "hlo/arrays.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 
 #include "base/text.h"
@@ -11,8 +12,16 @@
 namespace torch_pjrt::hlo {
 namespace {
 
-constexpr std::string_view kFullPrecision =
-    "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+std::string precision_for(Op operand) {
+  constexpr std::array kNames = {"DEFAULT", "HIGH", "HIGHEST"};
+  const Builder& builder = operand.builder();
+  Precision precision = builder.target.is_accelerator ? builder.precision : Precision::kHighest;
+  // Nothing is lost, and XLA keeps a product of higher precision from some of its kernels.
+  if (builder.target.is_accelerator && is_half(operand.dtype())) precision = Precision::kDefault;
+  const std::string each =
+      str_cat("#stablehlo<precision ", kNames.at(static_cast<size_t>(precision)), '>');
+  return str_cat("precision_config = [", each, ", ", each, ']');
+}
 
 Ops emit_reduction(std::string_view name, const Ops& arrays, const Ops& identities,
                    const Dims& dims, const std::string& attributes, const CombineMany& combine) {
@@ -74,6 +83,12 @@ std::string row_major_layout(const Type& type) {
                  type.rank(), "xindex>");
 }
 
+std::string row_major_layouts(const Ops& operands, const std::vector<Type>& results) {
+  return str_cat("operand_layouts = [",
+                 join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
+                 "], result_layouts = [", join(results, ", ", row_major_layout), ']');
+}
+
 }  // namespace
 
 Op iota(Builder& builder, const Type& type, int64_t axis) {
@@ -88,7 +103,7 @@ Op reverse(Op x, const Dims& axes) {
 
 Op concatenate(const Ops& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];
-  if (parts.at(0).dtype() == DType::kBF16) {
+  if (parts.at(0).dtype() == DType::kBF16 && !parts[0].builder().target.is_accelerator) {
     Ops moved;
     for (Op part : parts) moved.push_back(for_moving(part));
     return bitcast(concatenate(moved, axis), DType::kBF16);
@@ -150,7 +165,10 @@ Op dynamic_update_slice(Op x, Op update, const Ops& starts) {
   return x.builder().emit("stablehlo.dynamic_update_slice", operands, x.type());
 }
 
-Op for_moving(Op x) { return x.dtype() == DType::kBF16 ? bitcast(x, DType::kU16) : x; }
+Op for_moving(Op x) {
+  const bool is_at_risk = x.dtype() == DType::kBF16 && !x.builder().target.is_accelerator;
+  return is_at_risk ? bitcast(x, DType::kU16) : x;
+}
 
 // XLA miscompiles a chain of bitcasts that change the width, so that part is done by shifting.
 Op bitcast(Op x, DType dtype) {
@@ -253,7 +271,8 @@ Op sum_window(Op x, const Dims& sizes, const Window& window) {
                        [](const Ops& pair) { return Ops{pair[0] + pair[1]}; })[0];
 }
 
-Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, const Dims& batch) {
+Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, const Dims& batch,
+               bool rounds) {
   if (a.dtype() != b.dtype()) {
     throw std::invalid_argument(str_cat("expected factors of one dtype, got ", name_of(a.dtype()),
                                         " and ", name_of(b.dtype())));
@@ -262,11 +281,12 @@ Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, c
   const Dims b_free = pick(b.dims(), other_axes(b.rank(), joined(batch, b_contracted)));
   return a.builder().emit(
       "stablehlo.dot_general", {a, b},
-      {math_type_of(a.dtype()), joined(joined(pick(a.dims(), batch), a_free), b_free)},
+      {rounds ? a.dtype() : math_type_of(a.dtype()),
+       joined(joined(pick(a.dims(), batch), a_free), b_free)},
       str_cat("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [", join(batch),
               "], rhs_batching_dimensions = [", join(batch), "], lhs_contracting_dimensions = [",
               join(a_contracted), "], rhs_contracting_dimensions = [", join(b_contracted), "]>, ",
-              kFullPrecision));
+              precision_for(a)));
 }
 
 Op convolution(Op x, Op kernel, Convolution how) {
@@ -290,7 +310,7 @@ Op convolution(Op x, Op kernel, Convolution how) {
               ", lhs_dilation = ", array_attribute(how.window.input_dilation),
               ", rhs_dilation = ", array_attribute(how.window.window_dilation),
               ", feature_group_count = ", how.feature_groups,
-              " : i64, batch_group_count = ", how.batch_groups, " : i64, ", kFullPrecision));
+              " : i64, batch_group_count = ", how.batch_groups, " : i64, ", precision_for(x)));
 }
 
 Ops custom_call(const Ops& operands, const CustomCall& call) {
@@ -307,11 +327,19 @@ Ops custom_call(const Ops& operands, const CustomCall& call) {
       str_cat("call_target_name = \"", call.target, "\", api_version = 4 : i32, backend_config = {",
               call.config.empty() ? "" : "config = " + array_attribute(call.config),
               "}, has_side_effect = ", call.has_side_effect ? "true" : "false",
-              ", output_operand_aliases = [", aliases, "], operand_layouts = [",
-              join(operands, ", ", [](Op operand) { return row_major_layout(operand.type()); }),
-              "], result_layouts = [", join(call.results, ", ", row_major_layout), "]"));
+              ", output_operand_aliases = [", aliases, "], ",
+              row_major_layouts(operands, call.results)));
   for (Op result : results) result.is_linear() = true;
   return results;
+}
+
+Ops custom_call_with_text(std::string_view target, const Ops& operands,
+                          const std::vector<Type>& results, std::string_view config) {
+  return operands.at(0).builder().emit_many(
+      "stablehlo.custom_call", operands, results,
+      str_cat("call_target_name = ", string_literal(target),
+              ", api_version = 2 : i32, backend_config = ", string_literal(config), ", ",
+              row_major_layouts(operands, results)));
 }
 
 }  // namespace torch_pjrt::hlo

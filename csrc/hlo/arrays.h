@@ -21,8 +21,9 @@ Op dynamic_slice(Op x, const Ops& starts, const Dims& sizes);
 Op dynamic_update_slice(Op x, Op update, const Ops& starts);
 // Between real types. A narrower one adds a last axis; a wider one consumes it.
 Op bitcast(Op x, DType dtype);
-// XLA slices, joins and updates bfloat16 as float32, which changes the bits of a NaN. To another
-// view of the storage they may be part of an integer. So this gives integers in its place.
+// XLA's CPU backend slices, joins and updates bfloat16 as float32, which changes the bits of a NaN.
+// To another view of the storage they may be part of an integer. So this gives integers in its
+// place.
 Op for_moving(Op x);
 
 using Combine = std::function<Op(Op, Op)>;
@@ -56,10 +57,10 @@ Ops reduce_window(const Ops& arrays, const Ops& identities, const Dims& sizes, W
                   const CombineMany& combine);
 Op sum_window(Op x, const Dims& sizes, const Window& window);
 
-// Half types accumulate into float32. The result has the batch axes, then the free axes of `a`,
-// then those of `b`.
+// Half types accumulate into float32, and stay so unless it `rounds`. The result has the batch
+// axes, then the free axes of `a`, then those of `b`.
 Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted,
-               const Dims& batch = {});
+               const Dims& batch = {}, bool rounds = false);
 
 // Where an array keeps its two special axes; the rest are spatial, in order. For the kernel,
 // `batch` is the output feature.
@@ -90,5 +91,8 @@ struct CustomCall {
 };
 
 Ops custom_call(const Ops& operands, const CustomCall& call);
+// Of XLA's older kind, whose configuration is text. Its arrays are row-major too.
+Ops custom_call_with_text(std::string_view target, const Ops& operands,
+                          const std::vector<Type>& results, std::string_view config);
 
 }  // namespace torch_pjrt::hlo

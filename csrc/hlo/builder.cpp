@@ -50,6 +50,8 @@ std::string integer_literal(int64_t value, DType dtype) {
                                   : std::to_string(high >> unused_bits);
 }
 
+}  // namespace
+
 std::string string_literal(std::string_view text) {
   constexpr std::string_view kDigits = "0123456789ABCDEF";
   std::string out = "\"";
@@ -62,8 +64,6 @@ std::string string_literal(std::string_view text) {
   }
   return out + '"';
 }
-
-}  // namespace
 
 Builder& Op::builder() const {
   if (builder_ == nullptr) throw std::logic_error("an absent value was used in a program");
@@ -80,8 +80,13 @@ Origin& Op::origin() const { return builder().definitions_[id_].origin; }
 
 bool& Op::is_linear() const { return builder().definitions_[id_].is_linear; }
 
+DType Builder::narrowed(DType dtype) const {
+  if (!target.narrows_doubles || real_of(dtype) != DType::kF64) return dtype;
+  return is_complex(dtype) ? DType::kC64 : DType::kF32;
+}
+
 Op Builder::define(const Type& type) {
-  definitions_.push_back({.type = type});
+  definitions_.push_back({.type = {narrowed(type.dtype), type.dims}});
   return {this, definitions_.size() - 1};
 }
 
@@ -106,6 +111,7 @@ Op Builder::integer(int64_t value, DType dtype) {
 
 Op Builder::real(double value, DType dtype) {
   if (!is_inexact(dtype)) return integer(static_cast<int64_t>(value), dtype);
+  dtype = narrowed(dtype);
   if (is_half(dtype)) return emit("stablehlo.convert", {real(value, DType::kF32)}, {dtype, {}});
   const std::string literal = real_of(dtype) == DType::kF32
                                   ? float_literal<uint32_t>(static_cast<float>(value))
@@ -120,9 +126,12 @@ Op Builder::integers(const Dims& values) {
 
 Op Builder::reals(const std::vector<double>& values, DType dtype) {
   const Dims dims = {std::ssize(values)};
-  const std::string list = join(values, ", ", float_literal<uint64_t, double>);
-  return emit("stablehlo.convert", {constant('[' + list + ']', {DType::kF64, dims})},
-              {dtype, dims});
+  const DType widest = narrowed(DType::kF64);
+  const std::string list = join(values, ", ", [&](double value) {
+    return widest == DType::kF64 ? float_literal<uint64_t>(value)
+                                 : float_literal<uint32_t>(static_cast<float>(value));
+  });
+  return emit("stablehlo.convert", {constant('[' + list + ']', {widest, dims})}, {dtype, dims});
 }
 
 Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,

@@ -60,7 +60,10 @@ struct Origin {
 
 class Builder {
  public:
-  explicit Builder(Target target = {}) : target(target) {}
+  explicit Builder(Target target = {}) : target(std::move(target)) {}
+
+  // The dtype that is written for this one.
+  DType narrowed(DType dtype) const;
 
   // With `donated_to`, that result is written into this parameter's buffer.
   Op parameter(const Type& type, std::optional<size_t> donated_to = std::nullopt);
@@ -88,6 +91,10 @@ class Builder {
   std::string finish(const Ops& results) const;
 
   const Target target;
+  // For the products that are written from now on.
+  Precision precision = Precision::kHighest;
+  // Whether a lowering has said that float32 will not do.
+  bool needs_doubles = false;
   // The largest CustomCall::workspace_bytes so far.
   int64_t kernel_bytes = 0;
 
@@ -116,5 +123,7 @@ class Builder {
 
 // "array<i64: 1, 2>".
 std::string array_attribute(const Dims& values);
+// In quotes, with escapes.
+std::string string_literal(std::string_view text);
 
 }  // namespace torch_pjrt::hlo

@@ -146,6 +146,7 @@ Op complex(Op real_part, Op imaginary_part) {
 Op conj(Op x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
 
 Op convert(Op x, DType dtype) {
+  dtype = x.builder().narrowed(dtype);
   if (x.dtype() == dtype) return x;
   if (dtype == DType::kBool) return ne(x, 0);
   if (is_complex(dtype) && !is_complex(x.dtype())) {
@@ -163,7 +164,15 @@ Op convert(Op x, DType dtype) {
   return converted;
 }
 
-Op opaque(Op x) { return x.builder().emit("stablehlo.optimization_barrier", {x}, x.type()); }
+Op in_float64(Op x) {
+  x.builder().needs_doubles = true;
+  return convert(x, DType::kF64);
+}
+
+Op opaque(Op x) {
+  if (x.builder().target.portable) return x;
+  return x.builder().emit("stablehlo.optimization_barrier", {x}, x.type());
+}
 
 Op lowest(Builder& builder, DType dtype) {
   if (is_inexact(dtype)) return builder.real(-HUGE_VAL, dtype);

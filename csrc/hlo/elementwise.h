@@ -60,6 +60,9 @@ Op conj(Op x);
 // Converts as C++ does: nonzero is true, and floats reach narrow integers by wrapping around.
 Op convert(Op x, DType dtype);
 
+// For arithmetic that float32 cannot do. Its program keeps float64 on every target.
+Op in_float64(Op x);
+
 // Keeps XLA from seeing how a value was made. Else it rewrites arithmetic on a constant in ways
 // that round differently, such as dividing by multiplying with its reciprocal.
 Op opaque(Op x);

@@ -1,12 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 namespace torch_pjrt::hlo {
 
 class Op;
+
+// Of float32 products on an accelerator. On a GPU both of the lower ones are TF32.
+enum class Precision : uint8_t { kDefault, kHigh, kHighest };
 
 // What the compiler of a function accepts, and what it needs. Lowerings ask this, not the plugin.
 struct Target {
@@ -16,6 +21,12 @@ struct Target {
   bool has_amx = false;
   // XLA's CPU backend will compile it, so it needs the guards of hlo/guards.h.
   bool is_xla_cpu = false;
+  // Its products take half types as they are, and its launches and transfers are dear.
+  bool is_accelerator = false;
+  // Whatever a lowering asks for in float64 is written as float32.
+  bool narrows_doubles = false;
+  // Set where there is cuDNN. It runs a function that gives one bool, and is false if that fails.
+  std::function<bool(const std::string& stablehlo)> passes_cudnn_check;
   // It must have no CHLO, and no call into this library.
   bool portable = false;
   // For a portable target: what is written in the place of CHLO's ops.

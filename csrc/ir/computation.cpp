@@ -97,6 +97,16 @@ CacheKey Computation::key() const {
   return key;
 }
 
+hlo::Target Computation::suited(hlo::Target target) const {
+  // A storage may also be float64 that is only read as another type.
+  const auto is_double = [](const auto& array) { return real_of(array.type.dtype) == DType::kF64; };
+  target.narrows_doubles =
+      (target.is_accelerator || target.portable) &&
+      std::ranges::none_of(graph.nodes, &Primitive::needs_doubles, &Node::primitive) &&
+      std::ranges::none_of(inputs, is_double) && std::ranges::none_of(outputs, is_double);
+  return target;
+}
+
 hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,
                             const hlo::Ops& numbers) const {
   LoweredValues values(context, arrays, graph.result_count);
@@ -138,6 +148,7 @@ PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Comput
                  .length = std::max<int64_t>(std::ssize(nodes) - std::ssize(body->outputs), 1)};
   for (const Node& node : nodes) {
     call.multiplications += node.primitive->multiplications;
+    call.needs_doubles |= node.primitive->needs_doubles;
     call.inner_bytes += node.primitive->inner_bytes;
     for (const Geometry& result : node.primitive->results) call.inner_bytes += result.extent;
   }

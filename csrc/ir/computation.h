@@ -21,6 +21,8 @@ struct Computation {
   std::vector<Ref> output_refs() const;
   // Everything that decides what it does, but for the values of the scalars.
   CacheKey key() const;
+  // The target for a function of this computation, which has float64 only if it must.
+  hlo::Target suited(hlo::Target target) const;
   // Writes every node. The results have their nodes' shapes.
   hlo::Ops lower(LoweringContext& context, const hlo::Ops& arrays, const hlo::Ops& numbers) const;
 

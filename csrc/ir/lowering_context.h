@@ -14,7 +14,7 @@ struct IndexError : std::runtime_error {
 
 // What the primitives of one StableHLO function share while they write it.
 struct LoweringContext {
-  explicit LoweringContext(hlo::Target target = {}) : builder(target) {}
+  explicit LoweringContext(hlo::Target target = {}) : builder(std::move(target)) {}
 
   // Has `error` raised at the next read if any of `failed` is true. Bad data must not fail the
   // program itself, which would lose its donated inputs, so the primitive also makes it harmless.

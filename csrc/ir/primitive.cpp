@@ -56,6 +56,10 @@ PrimitivePtr intern(Primitive primitive, CacheKey attributes) {
   primitive.traffic = primitive.inner_bytes;
   for (const Geometry& operand : primitive.operands) primitive.traffic += operand.stored.bytes();
   for (const Geometry& result : primitive.results) primitive.traffic += result.stored.bytes();
+  for (const std::vector<Geometry>* arrays : {&primitive.operands, &primitive.results}) {
+    for (const Geometry& array : *arrays)
+      primitive.needs_doubles |= real_of(array.dtype) == DType::kF64;
+  }
   std::scoped_lock lock(kInterned->mutex);
   std::weak_ptr<const Primitive>& entry = kInterned->entries[key];
   if (PrimitivePtr known = entry.lock()) return known;

@@ -29,6 +29,8 @@ struct Effect {
 struct StandaloneCall {
   const pjrt::Client& client;
   const pjrt::Options& compile_options;
+  // Where an accelerator's launches are noted, in place of being awaited.
+  pjrt::Events* launches;
   // Null if it has none.
   const pjrt::Buffer* operand;
   Dims scalars;
@@ -74,6 +76,9 @@ struct Primitive {
   bool is_exact = false;
   // Its evaluation writes over spare operands of its results' sizes, and so takes no new memory.
   bool works_in_place = false;
+
+  // It has float64 arrays, which intern() sees, or its arithmetic needs that type.
+  bool needs_doubles = false;
 
   // Each of these belongs to one kind.
   std::shared_ptr<const Computation> body;

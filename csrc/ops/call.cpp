@@ -105,6 +105,10 @@ Op Call::tensor(Name name, DType dtype) { return convert(tensor(name), dtype); }
 
 Op Call::widened(Name name) { return tensor(name, math_type_of(type_of(name).dtype)); }
 
+Op Call::factor(Name name) {
+  return builder().target.is_accelerator ? tensor(name) : widened(name);
+}
+
 Op Call::random_key() const { return bitcast(scalars_.back(), DType::kU64); }
 
 void Call::mutate(Name name, Op value) {

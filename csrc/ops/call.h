@@ -80,6 +80,8 @@ struct Signature {
   // The operands' promoted dtype, and the same with integers promoted to the default float.
   DType common = DType::kF32;
   DType floating = DType::kF32;
+  // What the user had asked for when the op was called.
+  hlo::Precision precision = hlo::Precision::kHighest;
 };
 
 // Thrown by a lowering for arguments it does not cover, which then run on the CPU.
@@ -99,6 +101,8 @@ class Call : public Signature {
   Op tensor(const Operand& operand);
   // In the dtype that arithmetic on it is carried out in.
   Op widened(Name name);
+  // For a matmul or a convolution: widened, unless the target multiplies half types.
+  Op factor(Name name);
   // The 64 bits that fix this call's random numbers.
   Op random_key() const;
 

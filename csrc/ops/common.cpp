@@ -59,6 +59,42 @@ Ops sorted_by_kernel(Op x, int64_t count, bool descending) {
   return sorted;
 }
 
+// Integers in the order that torch.sort gives, with both zeros equal and NaN last. They are int32
+// or uint64, which XLA has long sorted by radix.
+Op sort_keys(Op x) {
+  if (is_float(x.dtype())) {
+    x = convert(x, math_type_of(x.dtype()));
+    const DType dtype = x.dtype() == DType::kF32 ? DType::kI32 : DType::kI64;
+    const Op size = bitcast(abs(x), dtype);
+    x = select(is_nan(x), highest(x.builder(), dtype), select(x < 0, -size, size));
+  }
+  if (size_of(x.dtype()) < 4) return convert(x, DType::kI32);
+  const DType keys = size_of(x.dtype()) == 4 ? DType::kI32 : DType::kU64;
+  if (x.dtype() == keys) return x;
+  const Op top_bit = x.builder().integer(keys == DType::kI32 ? INT32_MIN : INT64_MIN, keys);
+  return bitcast(x, keys) ^ top_bit;
+}
+
+// XLA gives a sort to its radix kernels only if the comparison is a bare one of two keys.
+Ops sorted_by_keys(Op x, bool descending) {
+  const int64_t axis = x.rank() - 1;
+  const Op keys = sort_keys(x);
+  const Op places = hlo::sort({descending ? ~keys : keys, positions(x.builder(), x.dims(), axis)},
+                              axis, [](Op a, Op b) { return a < b; })[1];
+  return {gather(x, coordinates_along(places, axis)), places};
+}
+
+// The first of the largest keys.
+Ops first_by_keys(Op x, bool descending) {
+  const int64_t axis = x.rank() - 1;
+  const Op keys = descending ? sort_keys(x) : ~sort_keys(x);
+  const Op is_first = eq(keys, with_last_axis(reduce_max(keys, {axis})));
+  const Op places = with_last_axis(reduce_min(
+      select(is_first, positions(x.builder(), x.dims(), axis), highest(x.builder(), DType::kI64)),
+      {axis}));
+  return {gather(x, coordinates_along(places, axis)), places};
+}
+
 }  // namespace
 
 Op promoted(Call& call, Name name) { return promoted_to(call, name, call.common); }
@@ -126,6 +162,7 @@ Op running_product(Op x, int64_t axis) { return accumulate_along(x, axis, true);
 
 Ops sorted_with_positions(Op x, bool descending) {
   if (suits_sort_kernel(x)) return sorted_by_kernel(x, x.dim(-1), descending);
+  if (x.builder().target.is_accelerator) return sorted_by_keys(x, descending);
   return hlo::sort({x, positions(x.builder(), x.dims(), x.rank() - 1)}, x.rank() - 1,
                    [&](Op a, Op b) {
                      if (descending) std::swap(a, b);
@@ -135,7 +172,12 @@ Ops sorted_with_positions(Op x, bool descending) {
 
 Ops first_in_order(Op x, int64_t count, bool descending) {
   if (suits_sort_kernel(x) && count > 0) return sorted_by_kernel(x, count, descending);
-  if (descending && is_float(x.dtype())) return hlo::top_k(select(is_nan(x), NAN, x), count);
+  // A GPU has a kernel for the top few, and would sort for more, but not by radix.
+  constexpr int64_t kMostOnTop = 16;
+  const bool is_accelerator = x.builder().target.is_accelerator;
+  if (is_accelerator && count == 1) return first_by_keys(x, descending);
+  if (descending && is_float(x.dtype()) && (!is_accelerator || count <= kMostOnTop))
+    return hlo::top_k(select(is_nan(x), NAN, x), count);
   Ops sorted = sorted_with_positions(x, descending);
   for (Op& each : sorted) each = slice_axis(each, x.rank() - 1, 0, count);
   return sorted;

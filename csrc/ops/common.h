@@ -49,6 +49,9 @@ Op with_last_axis(Op x);
 // A vector laid along one axis of `rank`, for broadcasting.
 Op along(Op vector, int64_t axis, int64_t rank);
 
+// The float32 numbers in [0, 1) that a call with this key draws at these uint64 places.
+Op uniform_at(Op key, Op places);
+
 // Each element's position along an axis.
 Op positions(hlo::Builder& builder, const Dims& dims, int64_t axis, DType dtype = DType::kI64);
 // Each element's position among the axes from `first` on, which is what max pooling reports.

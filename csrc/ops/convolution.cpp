@@ -71,7 +71,7 @@ class Convolution {
   // Our own kernels widen a weight a block at a time.
   Op weight_of(Call& call) const {
     const bool is_own = kernels_ != nullptr && kernels_ != &kGroupedConvolutionKernels;
-    return is_own ? call.tensor("weight") : call.widened("weight");
+    return is_own ? call.tensor("weight") : call.factor("weight");
   }
 
   Op forward(Op x, Op weight, const Dims& output) const {
@@ -177,7 +177,7 @@ class Convolution {
 
 Op convolve(Call& call) {
   const Convolution how(call);
-  const Op x = call.widened("input");
+  const Op x = call.factor("input");
   const Op weight = how.weight_of(call);
   const Op out = call.flag("transposed") ? how.input_gradient(x, weight, call.result().dims)
                                          : how.forward(x, weight, call.result().dims);
@@ -187,7 +187,7 @@ Op convolve(Call& call) {
 Results convolve_backward(Call& call) {
   const Convolution how(call);
   const bool transposed = call.flag("transposed");
-  const Op grad = call.widened("grad_output");
+  const Op grad = call.factor("grad_output");
   Results gradients = {{}, {}, {}};
   if (call.wants(0)) {
     const Op weight = how.weight_of(call);
@@ -195,11 +195,13 @@ Results convolve_backward(Call& call) {
                                      : how.input_gradient(grad, weight, call.result(0).dims);
   }
   if (call.wants(1)) {
-    const Op x = call.widened("input");
+    const Op x = call.factor("input");
     gradients.values[1] = how.weight_gradient(transposed ? grad : x, transposed ? x : grad,
                                               call.type_of("weight").dims);
   }
-  if (call.wants(2)) gradients.values[2] = sum_of(grad, other_axes(grad.rank(), {1}));
+  if (call.wants(2))
+    gradients.values[2] =
+        sum_of(convert(grad, math_type_of(grad.dtype())), other_axes(grad.rank(), {1}));
   return gradients;
 }
 

@@ -75,7 +75,9 @@ Op multiply(const Factor& a, const Factor& b, bool may_round = false, Op bias = 
     };
     sums = reshape(sum_of(terms(a, 2) * terms(b, 1), {3}), joined(a.batch(), {a.side(), b.side()}));
   } else {
-    sums = dot_general(a.matrices, b.matrices, {a.axis}, {b.axis}, range(0, a.matrices.rank() - 2));
+    // An accelerator's kernel takes a bias with it only if that has the type of its result.
+    sums = dot_general(a.matrices, b.matrices, {a.axis}, {b.axis}, range(0, a.matrices.rank() - 2),
+                       may_round && target.is_accelerator);
   }
   return bias ? sums + convert(bias, sums.dtype()) : sums;
 }

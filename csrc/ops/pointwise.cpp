@@ -157,7 +157,7 @@ Op angle(Op x) {
 
 // Through float64, in which every narrower number is normal.
 Results split_exponent(Call& call) {
-  const Op x = call.tensor("self", DType::kF64);
+  const Op x = in_float64(call.tensor("self"));
   const Op bits = bitcast(x, DType::kI64);
   const Op exponent = (shift_right(bits, 52) & 0x7ff) - 1022;
   const Op is_plain = ne(x, 0) & (abs(x) < HUGE_VAL);

@@ -19,35 +19,44 @@ int significand_bits(DType dtype) {
   return dtype == DType::kF64 ? 53 : 24;
 }
 
+Op word(Op like, uint64_t bits) {
+  return like.builder().integer(static_cast<int64_t>(bits), DType::kU64);
+}
+
+Op skipped(Op key, Op count) { return key + count * word(key, 0x9e3779b97f4a7c15); }
+
+Op bits_at(Op key, Op places) {
+  Op x = skipped(key, places);
+  x = (x ^ shift_right(x, 30)) * word(key, 0xbf58476d1ce4e5b9);
+  x = (x ^ shift_right(x, 27)) * word(key, 0x94d049bb133111eb);
+  return x ^ shift_right(x, 31);
+}
+
+Op fraction_of(Op bits, int count, DType dtype) {
+  const Op whole = convert(shift_right(bits, 64 - count), count < 32 ? DType::kI32 : DType::kI64);
+  return convert(whole, math_type_of(dtype)) * std::ldexp(1.0, -count);
+}
+
 // A stretch of the call's stream, one number for each element.
 struct Draw {
   static Draw first(Call& call) { return {call.random_key(), call.result().dims}; }
 
-  Op constant(uint64_t bits) const {
-    return key.builder().integer(static_cast<int64_t>(bits), DType::kU64);
-  }
-  Op skipped(Op count) const { return key + count * constant(0x9e3779b97f4a7c15); }
   Draw later(Op draws) const {
-    return {skipped(convert(draws, DType::kU64) * constant(product(dims))), dims};
+    return {skipped(key, convert(draws, DType::kU64) * word(key, product(dims))), dims};
   }
 
-  Op bits() const {
-    Op x = skipped(positions(key.builder(), {product(dims)}, 0, DType::kU64));
-    x = (x ^ shift_right(x, 30)) * constant(0xbf58476d1ce4e5b9);
-    x = (x ^ shift_right(x, 27)) * constant(0x94d049bb133111eb);
-    return reshape(x ^ shift_right(x, 31), dims);
-  }
-
-  Op fraction(int count, DType dtype) const {
-    const Op whole =
-        convert(shift_right(bits(), 64 - count), count < 32 ? DType::kI32 : DType::kI64);
-    return convert(whole, math_type_of(dtype)) * std::ldexp(1.0, -count);
-  }
+  Op places() const { return positions(key.builder(), {product(dims)}, 0, DType::kU64); }
+  Op bits() const { return reshape(bits_at(key, places()), dims); }
+  Op fraction(int count, DType dtype) const { return fraction_of(bits(), count, dtype); }
 
   // In [0, 1), and exact in `dtype`.
   Op unit(DType dtype) const { return fraction(significand_bits(dtype), dtype); }
   // In (0, 1).
-  Op open_unit() const { return fraction(52, DType::kF64) + std::ldexp(1.0, -53); }
+  Op open_unit() const {
+    const DType dtype = key.builder().narrowed(DType::kF64);
+    const int count = significand_bits(dtype);
+    return fraction(count - 1, dtype) + std::ldexp(1.0, -count);
+  }
   Op exponential() const { return -log(open_unit()); }
 
   Op normal(DType dtype) const {
@@ -131,7 +140,7 @@ Op first_accepted(Call& call, const std::function<Ops(const Draw&, const Draw&)>
 
 // The logarithm of a sample, by Marsaglia and Tsang's method.
 Op log_gamma_sample(Call& call) {
-  const Op shape = call.tensor("self", DType::kF64);
+  const Op shape = in_float64(call.tensor("self"));
   const Op d = select(shape < 1, shape + 1, shape) - 1.0 / 3;
   const Op sample = first_accepted(call, [&](const Draw& first, const Draw& second) {
     const Op x = first.normal(DType::kF64);
@@ -172,14 +181,14 @@ Op count_sample(Call& call, Op mean, Op variance, Op mode, const std::function<O
 }
 
 Op poisson(Call& call) {
-  const Op rate = call.tensor("self", DType::kF64);
+  const Op rate = in_float64(call.tensor("self"));
   call.raise_later(~(rate >= 0), "invalid Poisson rate, expected rate to be non-negative");
   return count_sample(call, rate, rate, floor(rate),
                       [&](Op k) { return k * log(rate) - log_factorial(k); });
 }
 
 Op binomial(Call& call) {
-  const Op n = maximum(call.tensor("count", DType::kF64), 0);
+  const Op n = maximum(in_float64(call.tensor("count")), 0);
   const Op given = call.tensor("prob", DType::kF64);
   const Op p = maximum(minimum(given, 1 - given), 0);
   const Op rare = count_sample(call, n * p, n * p * (1 - p), floor((n + 1) * p), [&](Op k) {
@@ -216,6 +225,10 @@ Op randomized_leaky_relu(Call& call) {
 }
 
 }  // namespace
+
+Op uniform_at(Op key, Op places) {
+  return fraction_of(bits_at(key, places), significand_bits(DType::kF32), DType::kF32);
+}
 
 void add_random(Table& table) {
   const auto is_range = [](const std::vector<double>& ends) {

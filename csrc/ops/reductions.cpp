@@ -97,7 +97,7 @@ Op log_sum_exp(Op x, const Dims& axes) {
 
 // In float64, as on the CPU, since the gradient exponentiates any error.
 Op log_running_sum(Call& call) {
-  const Op x = at_least_1d(call.tensor("self", DType::kF64));
+  const Op x = at_least_1d(in_float64(call.tensor("self")));
   return scan(x, lowest(call.builder(), x.dtype()), call.axis("dim", x.rank()), log_add_exp);
 }
 

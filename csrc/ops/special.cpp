@@ -14,8 +14,7 @@ using std::numbers::pi;
 using std::numbers::sqrt2;
 
 Lower in_double(const std::function<Op(Op)>& function) {
-  return
-      [function](Call& call) { return function(convert(promoted_to_float(call, 0), DType::kF64)); };
+  return [function](Call& call) { return function(in_float64(promoted_to_float(call, 0))); };
 }
 
 Op sine(Op x) { return unary("stablehlo.sine", x); }
@@ -90,7 +89,7 @@ Op hurwitz_zeta(Op s, Op q) {
 }
 
 Op polygamma(Call& call) {
-  const Op x = convert(promoted_to_float(call, "self"), DType::kF64);
+  const Op x = in_float64(promoted_to_float(call, "self"));
   const double n = call.number("n");
   if (n == 0) return digamma(x);
   const auto series = [&](Op q) { return hurwitz_zeta(call.builder().real(n + 1, q.dtype()), q); };
@@ -106,7 +105,7 @@ Lower polynomial(const Recurrence& next, const std::function<Op(Op)>& before_fir
                  bool shifted = false) {
   return [=](Call& call) {
     const Dims& dims = call.result().dims;
-    Op x = broadcast_to(convert(promoted_to_float(call, "x"), DType::kF64), dims);
+    Op x = broadcast_to(in_float64(promoted_to_float(call, "x")), dims);
     if (shifted) x = 2 * x - 1;
     const Op degree = call.tensor("n", DType::kI64);
     const Ops first = {full(call.builder(), x.type(), 1), broadcast_to(before_first(x), dims)};
@@ -164,8 +163,8 @@ void add_special(Table& table) {
   table.add("special_erfcx", in_double(erfcx));
   table.add("special_ndtri", in_double(normal_quantile));
   table.add("special_zeta", [](Call& call) {
-    return hurwitz_zeta(convert(promoted_to_float(call, 0), DType::kF64),
-                        convert(promoted_to_float(call, 1), DType::kF64));
+    return hurwitz_zeta(in_float64(promoted_to_float(call, 0)),
+                        in_float64(promoted_to_float(call, 1)));
   });
   add_bessel(table, 0);
   add_bessel(table, 1);

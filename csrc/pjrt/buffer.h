@@ -10,6 +10,7 @@
 
 struct PJRT_Api;
 struct PJRT_Buffer;
+struct PJRT_Event;
 struct PJRT_LoadedExecutable;
 
 namespace torch_pjrt::pjrt {
@@ -20,6 +21,7 @@ struct Release {
   bool may_wait = false;
   void operator()(PJRT_Buffer* buffer) const noexcept;
   void operator()(PJRT_LoadedExecutable* executable) const noexcept;
+  void operator()(PJRT_Event* event) const noexcept;
 };
 
 void free_dropped_buffers();

@@ -38,25 +38,9 @@ PJRT_DeviceDescription* description_of(const PJRT_Api* api, PJRT_Device* device)
   return PJRT_CALL(api, PJRT_Device_GetDescription, .device = device).device_description;
 }
 
-// Waits for `event`, frees it, and throws its error.
-void await(const PJRT_Api* api, PJRT_Event* event) {
-  if (event == nullptr) return;
-  try {
-    PJRT_CALL(api, PJRT_Event_Await, .event = event);
-  } catch (const std::runtime_error&) {
-    PJRT_CALL(api, PJRT_Event_Destroy, .event = event);
-    throw;
-  }
-  PJRT_CALL(api, PJRT_Event_Destroy, .event = event);
-}
-
-// Leaks the object where the plugin cannot free it, since a destructor has nobody to tell.
-template <typename Destroy>
-void release(Destroy destroy) noexcept {
-  try {
-    if (!is_forked_child()) destroy();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-  }
+// Takes the event, which may be null.
+void await_raw(const PJRT_Api* api, PJRT_Event* event) {
+  if (event != nullptr) await(Event(event, Release{api}));
 }
 
 class Dropped {
@@ -85,13 +69,9 @@ const NoDestructor<Dropped> kDropped;
 
 // The executable apart from its device, which some calls want.
 auto unloaded(const PJRT_Api* api, const Executable& executable) {
-  const auto destroy = [api](PJRT_Executable* compiled) {
-    release([&] { PJRT_CALL(api, PJRT_Executable_Destroy, .executable = compiled); });
-  };
-  return std::unique_ptr<PJRT_Executable, decltype(destroy)>(
-      PJRT_CALL(api, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = executable.get())
-          .executable,
-      destroy);
+  return owned(api, PJRT_CALL(api, PJRT_LoadedExecutable_GetExecutable,
+                              .loaded_executable = executable.get())
+                        .executable);
 }
 
 }  // namespace
@@ -126,6 +106,15 @@ void free_dropped_buffers() {
 
 void Release::operator()(PJRT_LoadedExecutable* executable) const noexcept {
   release([&] { PJRT_CALL(api, PJRT_LoadedExecutable_Destroy, .executable = executable); });
+}
+
+void Release::operator()(PJRT_Event* event) const noexcept {
+  release([&] { PJRT_CALL(api, PJRT_Event_Destroy, .event = event); });
+}
+
+void await(const Event& event) {
+  const PJRT_Api* api = event.get_deleter().api;
+  PJRT_CALL(api, PJRT_Event_Await, .event = event.get());
 }
 
 Client::Client(const Plugin& plugin, PJRT_Device* device)
@@ -174,7 +163,7 @@ Buffer Client::from_host(const void* data, const Type& type, bool copies) const 
                 .device = device_);
   Buffer buffer = own(sent.buffer);
   if (copies) {
-    await(api_, sent.done_with_host_buffer);
+    await_raw(api_, sent.done_with_host_buffer);
   } else if (sent.done_with_host_buffer != nullptr) {
     PJRT_CALL(api_, PJRT_Event_Destroy, .event = sent.done_with_host_buffer);
   }
@@ -197,7 +186,7 @@ Buffer Client::upload_as_block(const void* data, const Type& type) const {
 }
 
 std::byte* Client::data_of(PJRT_Buffer* buffer) const {
-  await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = buffer).event);
+  await_raw(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = buffer).event);
   return static_cast<std::byte*>(
       PJRT_CALL(api_, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = buffer)
           .device_memory_ptr);
@@ -233,6 +222,7 @@ void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
     std::memcpy(out.data(), data + offset, out.size());
     return;
   }
+  if (std::ssize(out) < type.bytes() && download_range(buffer, offset, out)) return;
   Dims minor_to_major = range(0, type.rank());
   std::ranges::reverse(minor_to_major);
   PJRT_Buffer_MemoryLayout row_major{
@@ -243,10 +233,31 @@ void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
       .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
   std::vector<std::byte> whole(std::ssize(out) == type.bytes() ? 0 : type.bytes());
   const std::span<std::byte> target = whole.empty() ? out : whole;
-  await(api_, PJRT_CALL(api_, PJRT_Buffer_ToHostBuffer, .src = buffer.get(),
-                        .host_layout = &row_major, .dst = target.data(), .dst_size = target.size())
-                  .event);
+  await_raw(api_,
+            PJRT_CALL(api_, PJRT_Buffer_ToHostBuffer, .src = buffer.get(),
+                      .host_layout = &row_major, .dst = target.data(), .dst_size = target.size())
+                .event);
   if (!whole.empty()) std::memcpy(out.data(), whole.data() + offset, out.size());
+}
+
+bool Client::download_range(const Buffer& buffer, int64_t offset, std::span<std::byte> out) const {
+  try {
+    if (!plugin_.is_cuda()) {
+      const PJRT_Buffer_MemoryLayout layout =
+          PJRT_CALL(api_, PJRT_Buffer_GetMemoryLayout, .buffer = buffer.get()).layout;
+      if (layout.type != PJRT_Buffer_MemoryLayout_Type_Tiled || layout.tiled.num_tiles != 0 ||
+          !std::ranges::is_sorted(
+              std::span(layout.tiled.minor_to_major, layout.tiled.minor_to_major_size),
+              std::greater()))
+        return false;
+    }
+    await_raw(api_, PJRT_CALL(api_, PJRT_Buffer_CopyRawToHost, .buffer = buffer.get(),
+                              .dst = out.data(), .offset = offset, .transfer_size = std::ssize(out))
+                        .event);
+    return true;
+  } catch (const Error&) {  // If the fault is the buffer's own, the whole copy raises it too.
+    return false;
+  }
 }
 
 Buffer Client::copy_here(const Buffer& buffer, const Type& type) const {
@@ -257,7 +268,7 @@ Buffer Client::copy_here(const Buffer& buffer, const Type& type) const {
       own(PJRT_CALL(api_, PJRT_Buffer_CopyToMemory, .buffer = buffer.get(), .dst_memory = target)
               .dst_buffer);
   copy.count_in(memory_, type.bytes());
-  await(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = copy.get()).event);
+  await_raw(api_, PJRT_CALL(api_, PJRT_Buffer_ReadyEvent, .buffer = copy.get()).event);
   return copy;
 }
 
@@ -283,12 +294,7 @@ Executable Client::compile(const std::string& stablehlo, const Options& override
 
 Executable Client::compile_for(const Dims& device_ids, const std::string& stablehlo,
                                const Options& overrides) const {
-  constexpr std::string_view kFormat = "mlir";
-  const PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE,
-                             .code = const_cast<char*>(stablehlo.data()),
-                             .code_size = stablehlo.size(),
-                             .format = kFormat.data(),
-                             .format_size = kFormat.size()};
+  const PJRT_Program program = program_of(stablehlo);
   const std::string options = encode_compile_options(overrides, device_ids);
   const auto compiled =
       PJRT_CALL(api_, PJRT_Client_Compile, .client = client_, .program = &program,
@@ -327,21 +333,10 @@ int64_t Client::scratch_bytes(const Executable& executable) const {
 }
 
 std::vector<Buffer> Client::execute(const Executable& executable,
-                                    std::span<PJRT_Buffer* const> inputs,
-                                    size_t output_count) const {
-  return launch(executable, inputs, output_count, nullptr);
-}
-
-std::vector<Buffer> Client::execute_replica(const Executable& executable,
-                                            std::span<PJRT_Buffer* const> inputs,
-                                            size_t output_count) const {
-  return launch(executable, inputs, output_count, device_);
-}
-
-std::vector<Buffer> Client::launch(const Executable& executable,
-                                   std::span<PJRT_Buffer* const> inputs, size_t output_count,
-                                   PJRT_Device* only_device) const {
-  PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
+                                    std::span<PJRT_Buffer* const> inputs, size_t output_count,
+                                    const LaunchOptions& how) const {
+  PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .launch_id = how.replica_launch_id};
   PJRT_Buffer* const* input_list = inputs.data();
   std::vector<PJRT_Buffer*> raw_outputs(output_count);
   PJRT_Buffer** output_list = raw_outputs.data();
@@ -349,11 +344,16 @@ std::vector<Buffer> Client::launch(const Executable& executable,
   PJRT_CALL(api_, PJRT_LoadedExecutable_Execute, .executable = executable.get(),
             .options = &options, .argument_lists = &input_list, .num_devices = 1,
             .num_args = inputs.size(), .output_lists = &output_list,
-            .device_complete_events = &finished, .execute_device = only_device);
+            .device_complete_events = &finished,
+            .execute_device = how.replica_launch_id != 0 ? device_ : nullptr);
   std::vector<Buffer> outputs;
   outputs.reserve(output_count);
   for (PJRT_Buffer* output : raw_outputs) outputs.push_back(own(output));
-  await(api_, finished);
+  if (how.queue != nullptr && finished != nullptr) {
+    how.queue->emplace_back(finished, Release{api_});
+  } else {
+    await_raw(api_, finished);
+  }
   return outputs;
 }
 

@@ -1,5 +1,5 @@
-// One device of a plugin, its buffers and its executables. Every call here blocks until
-// its work is complete; asynchrony belongs to the layer above.
+// One device of a plugin, its buffers and its executables. A call here blocks until its work is
+// complete, but for a launch that is given a list for its event.
 #pragma once
 
 #include <cstddef>
@@ -16,6 +16,19 @@
 namespace torch_pjrt::pjrt {
 
 using Executable = std::unique_ptr<PJRT_LoadedExecutable, Release>;
+using Event = std::unique_ptr<PJRT_Event, Release>;
+using Events = std::vector<Event>;
+
+// Throws the error of the work that it stands for.
+void await(const Event& event);
+
+struct LaunchOptions {
+  // If set, the launch is only queued, and its event is added to these.
+  Events* queue = nullptr;
+  // If not zero, only this device's replica is run. Its collectives wait for the replicas that are
+  // run with the same number.
+  int replica_launch_id = 0;
+};
 
 struct Description {
   std::string library_path;
@@ -70,19 +83,15 @@ class Client {
   // What a run needs beside its inputs and outputs; zero if the plugin does not say.
   int64_t scratch_bytes(const Executable& executable) const;
   std::vector<Buffer> execute(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
-                              size_t output_count) const;
-  // Runs this device's replica only. Its collectives wait for the others to be run likewise.
-  std::vector<Buffer> execute_replica(const Executable& executable,
-                                      std::span<PJRT_Buffer* const> inputs,
-                                      size_t output_count) const;
+                              size_t output_count, const LaunchOptions& how = {}) const;
 
  private:
   Buffer own(PJRT_Buffer* buffer) const { return Buffer({buffer, Release{api_}}); }
   // Unless it `copies`, the result may use `data` itself.
   Buffer from_host(const void* data, const Type& type, bool copies) const;
   std::byte* data_of(PJRT_Buffer* buffer) const;
-  std::vector<Buffer> launch(const Executable& executable, std::span<PJRT_Buffer* const> inputs,
-                             size_t output_count, PJRT_Device* only_device) const;
+  // Whether it could: the plugin must keep the array row-major, and offer the call.
+  bool download_range(const Buffer& buffer, int64_t offset, std::span<std::byte> out) const;
 
   const Plugin& plugin_;
   const PJRT_Api* api_;

@@ -1,5 +1,3 @@
-// The plugin's wheel has no FFI headers, so the structs used here are declared from their ABI
-// (XLA FFI 0.1, PJRT FFI extension 3). Each stops at the last field we need.
 #include "pjrt/ffi.h"
 
 #include <algorithm>
@@ -9,141 +7,9 @@
 #include <latch>
 #include <thread>
 
-#include "pjrt/api.h"
+#include "pjrt/ffi_abi.h"
 
 namespace torch_pjrt::pjrt {
-namespace abi {
-
-struct Extension {
-  size_t struct_size;
-  int type;
-  Extension* next;
-};
-
-struct Version {
-  size_t struct_size;
-  Extension* extensions;
-  int major;
-  int minor;
-};
-
-struct Metadata {
-  size_t struct_size;
-  Version version;
-  uint32_t traits;
-};
-
-struct MetadataExtension {
-  static constexpr int kType = 1;
-  Extension base;
-  Metadata* metadata;
-};
-
-struct CreateErrorArgs {
-  size_t struct_size;
-  Extension* extensions;
-  const char* message;
-  int code;
-};
-
-struct ScheduleArgs {
-  size_t struct_size;
-  Extension* extensions;
-  void* context;
-  void (*task)(void*);
-  void* data;
-};
-
-struct ThreadCountArgs {
-  size_t struct_size;
-  Extension* extensions;
-  void* context;
-  int64_t* count;
-};
-
-struct DestroyErrorArgs {
-  size_t struct_size;
-  Extension* extensions;
-  void* error;
-};
-
-struct Api {
-  size_t struct_size;
-  Extension* extensions;
-  Version version;
-  const void* internal;
-  void* (*create_error)(CreateErrorArgs*);
-  void* error_message;
-  void (*destroy_error)(DestroyErrorArgs*);
-  std::array<void*, 8> unused;
-  void* (*schedule)(ScheduleArgs*);
-  void* (*thread_count)(ThreadCountArgs*);
-
-  template <typename Args>
-  bool succeeds(void* (*function)(Args*), Args args) const {
-    DestroyErrorArgs failure{.struct_size = sizeof(failure), .error = function(&args)};
-    if (failure.error != nullptr) destroy_error(&failure);
-    return failure.error == nullptr;
-  }
-};
-
-struct ArrayBuffer {
-  size_t struct_size;
-  Extension* extensions;
-  int dtype;
-  void* data;
-  size_t rank;
-  const int64_t* dims;
-
-  FfiArray array() const {
-    // XLA's PrimitiveType, in the order of DType.
-    constexpr std::array kCodes = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
-    return {
-        data, static_cast<DType>(std::ranges::find(kCodes, dtype) - kCodes.begin()), {dims, rank}};
-  }
-};
-
-struct BufferList {
-  size_t struct_size;
-  Extension* extensions;
-  int64_t size;
-  int* kinds;
-  ArrayBuffer** buffers;
-};
-
-struct ArrayAttribute {
-  int dtype;
-  size_t size;
-  const int64_t* data;
-};
-
-struct AttributeList {
-  size_t struct_size;
-  Extension* extensions;
-  int64_t size;
-  int* kinds;
-  void** names;
-  ArrayAttribute** values;
-};
-
-struct RegisterArgs {
-  size_t struct_size;
-  const char* name;
-  size_t name_size;
-  FfiHandler handler;
-  const char* platform;
-  size_t platform_size;
-  uint32_t traits;
-};
-
-struct PluginExtension {
-  PJRT_Extension_Base base;
-  void* register_type;
-  void* add_user_data;
-  PJRT_Error* (*register_handler)(RegisterArgs*);
-};
-
-}  // namespace abi
 
 namespace {
 
@@ -195,17 +61,6 @@ class SharedLoop {
 
 }  // namespace
 
-struct FfiFrame {
-  size_t struct_size;
-  abi::Extension* extensions;
-  const abi::Api* api;
-  void* context;
-  int stage;
-  abi::BufferList operands;
-  abi::BufferList results;
-  abi::AttributeList attributes;
-};
-
 size_t FfiCall::operand_count() const { return frame_->operands.size; }
 
 size_t FfiCall::result_count() const { return frame_->results.size; }
@@ -252,6 +107,10 @@ void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept {
     return nullptr;
   }
   try {
+    if (frame->api->version.major != 0 || frame->api->struct_size < sizeof(abi::Api)) {
+      throw Error(str_cat("expected XLA's FFI 0.1 or a later 0.x, got ", frame->api->version.major,
+                          '.', frame->api->version.minor));
+    }
     function(FfiCall(*frame));
     return nullptr;
   } catch (const std::exception& error) {

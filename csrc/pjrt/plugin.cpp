@@ -55,17 +55,6 @@ void check_entry_points(const PJRT_Api* api, const std::string& path) {
                       join(missing, ", ", std::identity())));
 }
 
-const PJRT_Api* api_of(void* library, const std::string& path) {
-  if (library == nullptr)
-    throw Error(str_cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
-  auto* get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
-  const PJRT_Api* api = get_api == nullptr ? nullptr : get_api();
-  if (api == nullptr) throw Error(str_cat(path, " is not a PJRT plugin: it offers no GetPjrtApi"));
-  check_version(*api, path);
-  check_entry_points(api, path);
-  return api;
-}
-
 // The result points into its arguments.
 PJRT_NamedValue named_value(const std::string& name, const NamedValue& value) {
   PJRT_NamedValue out{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
@@ -95,8 +84,7 @@ PJRT_NamedValue named_value(const std::string& name, const NamedValue& value) {
 
 PJRT_Client* create_client(const PJRT_Api* api, const ClientOptions& options,
                            std::optional<KeyValueStore> store) {
-  std::vector<PJRT_NamedValue> values;
-  for (const auto& [name, value] : options) values.push_back(named_value(name, value));
+  const std::vector<PJRT_NamedValue> values = named_values(options);
   PJRT_Client_Create_Args args{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
                                .create_options = values.data(),
                                .num_options = values.size()};
@@ -107,6 +95,32 @@ PJRT_Client* create_client(const PJRT_Api* api, const ClientOptions& options,
 }
 
 }  // namespace
+
+const PJRT_Api* api_of(void* library, const std::string& path) {
+  if (library == nullptr)
+    throw Error(str_cat("cannot load the PJRT plugin ", path, ": ", dlerror()));
+  auto* get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
+  const PJRT_Api* api = get_api == nullptr ? nullptr : get_api();
+  if (api == nullptr) throw Error(str_cat(path, " is not a PJRT plugin: it offers no GetPjrtApi"));
+  check_version(*api, path);
+  check_entry_points(api, path);
+  return api;
+}
+
+std::vector<PJRT_NamedValue> named_values(const ClientOptions& options) {
+  std::vector<PJRT_NamedValue> values;
+  for (const auto& [name, value] : options) values.push_back(named_value(name, value));
+  return values;
+}
+
+PJRT_Program program_of(const std::string& stablehlo) {
+  constexpr std::string_view kFormat = "mlir";
+  return {.struct_size = PJRT_Program_STRUCT_SIZE,
+          .code = const_cast<char*>(stablehlo.data()),
+          .code_size = stablehlo.size(),
+          .format = kFormat.data(),
+          .format_size = kFormat.size()};
+}
 
 Plugin::Plugin(const std::string& library_path, const ClientOptions& options,
                std::optional<KeyValueStore> store, bool pools_memory)

@@ -30,6 +30,7 @@ class Plugin {
   const std::string& platform() const { return platform_; }
   // Whether device memory is this process's own, in row-major order.
   bool is_cpu() const { return platform_ == "cpu"; }
+  bool is_cuda() const { return platform_ == "cuda"; }
   // Those that this process can use. There is at least one.
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
   // Whether it knows devices of other processes too, and so has collectives that reach them.

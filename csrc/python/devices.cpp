@@ -3,6 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "cpu/registration.h"
+#include "dispatch/precision.h"
 #include "distributed/backend.h"
 #include "interpret/hooks.h"
 #include "python/bindings.h"
@@ -46,12 +47,14 @@ runtime::Setup setup_of(const py::handle& chosen) {
       .environment = field<std::map<std::string, std::string>>(chosen, "environment"),
       .advice = field<std::string>(chosen, "advice"),
       .local_rank = field<std::optional<int64_t>>(chosen, "local_rank"),
+      .may_use_cudnn = field<bool>(chosen, "may_use_cudnn"),
       .compile_options = {.overrides = field<pjrt::Options>(chosen, "compile_options"),
                           .target = {.cpu_kernels = field<bool>(chosen, "cpu_kernels"),
                                      .has_amx = field<bool>(chosen, "has_amx")},
                           .source_lines = field<bool>(debugging, "source_lines"),
                           .longest_stage = field<size_t>(chosen, "longest_stage")},
       .tentative_overrides = field<pjrt::Options>(chosen, "tentative_options"),
+      .deterministic_overrides = field<pjrt::Options>(chosen, "deterministic_options"),
       .memory_limit = field<std::optional<int64_t>>(chosen, "memory_limit"),
       .host_memory = field<int64_t>(chosen, "host_memory"),
       .pools_memory = field<bool>(chosen, "pools_memory"),
@@ -115,6 +118,11 @@ void bind_devices(py::module_& module) {
       "set_executor",
       [](const std::string& name) { Runtime::get().set_executor(executor_named(name)); },
       WithoutGil());
+  module.def("set_precision", [](std::optional<int> level) {
+    dispatch::override_precision(level ? std::optional(static_cast<hlo::Precision>(*level))
+                                       : std::nullopt);
+  });
+  module.def("is_cpu", [] { return Runtime::get().client().is_cpu(); }, WithoutGil());
   module.def("set_disk_cache", set_disk_cache);
   module.def("device_count", Runtime::device_count, WithoutGil());
   module.def("current_device", [] { return current_device; });

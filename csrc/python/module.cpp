@@ -150,6 +150,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_debugging(module);
   python::bind_sharding(module);
   python::bind_metrics(module);
+  python::bind_analysis(module);
   python::bind_captures(module);
   python::bind_distributed(module);
 }

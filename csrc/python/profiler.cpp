@@ -59,7 +59,10 @@ class Session final : public libkineto::IActivityProfilerSession {
     }
     std::vector<libkineto::ResourceInfo> rows;
     for (const auto& [row, title] : titles) {
-      rows.push_back({.id = row, .sortIndex = row, .deviceId = getpid(), .name = title});
+      // The order of these three differs between releases of PyTorch.
+      libkineto::ResourceInfo& info = rows.emplace_back(libkineto::ResourceInfo{0, 0, 0, title});
+      info.id = info.sortIndex = row;
+      info.deviceId = getpid();
     }
     return rows;
   }

@@ -52,20 +52,31 @@ std::exception_ptr error_in(const pjrt::Client& client, const pjrt::Buffer& erro
 
 }  // namespace
 
+std::exception_ptr Launches::finish(const pjrt::Client& client) const {
+  for (const pjrt::Event& event : events) await(event);
+  for (const auto& [error_word, errors] : checks) {
+    if (std::exception_ptr error = error_in(client, error_word, errors)) return error;
+  }
+  return nullptr;
+}
+
 CompiledCode::CompiledCode(compile::Executables& executables, const ir::Computation& computation)
     : compiler_(executables.compiler()),
       inputs_(computation.inputs),
       output_count_(computation.outputs.size()),
       is_taken_(inputs_.size()),
-      parameters_(computation.parameters.size()) {
+      parameters_(computation.parameters.size()),
+      packs_parameters_(compiler_.options.target.is_accelerator && !parameters_.empty()) {
   const Stopwatch stopwatch;
   stages_ = divide_into_stages(computation, compiler_.options);
   for (compile::Stage& stage : stages_.stages) {
     for (size_t slot : stage.donated) {
       if (slot < inputs_.size()) is_taken_[slot] = true;
     }
-    texts_.push_back(stage.is_standalone() ? compile::ProgramText()
-                                           : write_program(stage.computation, compiler_.options));
+    texts_.push_back(stage.is_standalone()
+                         ? compile::ProgramText()
+                         : write_program(stage.computation, compiler_.options,
+                                         packs_parameters_ ? parameters_.size() : 0));
     if (!stage.is_standalone()) stage.computation = {};
   }
   try {
@@ -86,46 +97,51 @@ CompiledCode::CompiledCode(compile::Executables& executables, const ir::Computat
 }
 
 void CompiledCode::measure_memory() {
-  const pjrt::Client& client = compiler_.client;
-  std::vector<int64_t> bytes = stages_.slot_bytes;
-  int64_t growth = 0;
-  int64_t between = 0;  // The part of the growth that is no output.
-  const auto is_between = [&](size_t slot) { return slot >= inputs_.size() + output_count_; };
-  const auto release = [&](size_t slot) {
-    growth -= bytes[slot];
-    between -= is_between(slot) ? bytes[slot] : 0;
-    bytes[slot] = 0;
-  };
+  Dims scratch;
   for (size_t i = 0; i < executables_.size(); ++i) {
-    const compile::Stage& stage = stages_.stages[i];
-    std::ranges::for_each(stage.donated, release);
-    for (size_t slot : stage.writes) {
-      growth += bytes[slot];
-      between += is_between(slot) ? bytes[slot] : 0;
-    }
-    const int64_t scratch = !executables_[i] ? 0
-                                             : client.scratch_bytes(executables_[i]->executable) +
-                                                   texts_[i].kernel_bytes;
-    bytes_needed_ = std::max(bytes_needed_, growth + scratch);
-    scratch_bytes_ = std::max(scratch_bytes_, between + scratch);
-    for (size_t slot : stage.finished) {
-      if (is_between(slot)) release(slot);
-    }
+    const compile::Executables::Shared& compiled = executables_[i];
+    scratch.push_back(compiled ? compiler_.client.scratch_bytes(compiled->executable) +
+                                     texts_[i].kernel_bytes
+                               : 0);
   }
+  memory_ = stages_.memory_need(scratch);
 }
 
 void CompiledCode::upload_parameters(std::span<const ir::Scalar> values) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    const ir::Scalar& scalar = values[i];
-    if (!parameters_[i].buffer || parameters_[i].bits != scalar.bits)
-      parameters_[i] = {scalar.bits, compiler_.client.upload(&scalar.bits, {scalar.dtype, {}})};
+  const pjrt::Client& client = compiler_.client;
+  if (!packs_parameters_) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const ir::Scalar& scalar = values[i];
+      if (!parameters_[i].buffer || parameters_[i].bits != scalar.bits)
+        parameters_[i] = {scalar.bits, client.upload(&scalar.bits, {scalar.dtype, {}})};
+    }
+    return;
   }
+  while (parameter_numbers_.size() < stages_.stages.size()) {
+    const std::vector<size_t>& own = stages_.stages[parameter_numbers_.size()].parameters;
+    parameter_numbers_.push_back(
+        own.empty() ? pjrt::Buffer()
+                    : client.upload(own.data(), {DType::kI64, {std::ssize(own), 1}}));
+  }
+  if (packed_ && std::ranges::equal(values, parameters_, {}, &ir::Scalar::bits, &Parameter::bits))
+    return;
+  packed_ = client.upload(compile::packed(values).data(), {DType::kI64, {std::ssize(values), 2}});
+  for (size_t i = 0; i < values.size(); ++i) parameters_[i].bits = values[i].bits;
 }
 
-pjrt::Buffer CompiledCode::run_standalone(const compile::Stage& stage,
-                                          const pjrt::Buffer* operand) const {
+void CompiledCode::add_parameters(size_t stage, std::vector<PJRT_Buffer*>& handles) const {
+  const std::vector<size_t>& numbers = stages_.stages[stage].parameters;
+  if (packs_parameters_ && !numbers.empty()) {
+    handles.insert(handles.end(), {packed_.get(), parameter_numbers_[stage].get()});
+    return;
+  }
+  for (size_t number : numbers) handles.push_back(parameters_[number].buffer.get());
+}
+
+pjrt::Buffer CompiledCode::run_standalone(const compile::Stage& stage, const pjrt::Buffer* operand,
+                                          pjrt::Events* queue) const {
   const ir::Graph& graph = stage.computation.graph;
-  ir::StandaloneCall call{compiler_.client, compiler_.options.overrides, operand};
+  ir::StandaloneCall call{compiler_.client, compiler_.options.overrides, queue, operand};
   for (const ir::Scalar& scalar : std::span(graph.scalars).subspan(graph.operands.size())) {
     call.scalars.push_back(scalar.parameter ? parameters_[stage.parameters[*scalar.parameter]].bits
                                             : scalar.bits);
@@ -137,6 +153,7 @@ Outcome CompiledCode::run(std::span<const Argument> arguments) {
   const pjrt::Client& client = compiler_.client;
   Slots slots(arguments, stages_.slot_bytes);
   Outcome outcome;
+  pjrt::Events* queue = client.is_cpu() ? nullptr : &outcome.launches.emplace().events;
   std::vector<PJRT_Buffer*> handles;
   for (size_t i = 0; i < executables_.size(); ++i) {
     const compile::Stage& stage = stages_.stages[i];
@@ -148,15 +165,18 @@ Outcome CompiledCode::run(std::span<const Argument> arguments) {
                               ? client.argument_for(slots[slot], inputs_[slot].type, takes(slot))
                               : slots[slot].get());
       }
-      for (size_t number : stage.parameters) handles.push_back(parameters_[number].buffer.get());
+      add_parameters(i, handles);
       const std::vector<std::exception_ptr>& errors = texts_[i].errors;
       results = client.execute(executables_[i]->executable, handles,
-                               stage.writes.size() + (errors.empty() ? 0 : 1));
-      if (!errors.empty() && !outcome.bad_data)
+                               stage.writes.size() + (errors.empty() ? 0 : 1), {queue});
+      if (!errors.empty() && outcome.launches) {
+        outcome.launches->checks.push_back({std::move(results.back()), errors});
+      } else if (!errors.empty() && !outcome.bad_data) {
         outcome.bad_data = error_in(client, results.back(), errors);
+      }
     } else {
       results.push_back(
-          run_standalone(stage, stage.reads.empty() ? nullptr : &slots[stage.reads[0]]));
+          run_standalone(stage, stage.reads.empty() ? nullptr : &slots[stage.reads[0]], queue));
     }
     slots.advance(stage, std::move(results), client.memory());
   }

@@ -12,10 +12,26 @@ struct Argument {
   bool is_owned;
 };
 
+// A program that an accelerator has been given, and may still be running.
+struct Launches {
+  struct Check {
+    pjrt::Buffer error_word;
+    std::vector<std::exception_ptr> errors;
+  };
+
+  // Throws if the program has failed. Else returns the first check that the data failed, if any.
+  std::exception_ptr finish(const pjrt::Client& client) const;
+
+  pjrt::Events events;
+  std::vector<Check> checks;
+};
+
 struct Outcome {
   std::vector<pjrt::Buffer> outputs;
   // The first check that the data failed, if any; the outputs are there all the same.
   std::exception_ptr bad_data;
+  // If set, it is for these to tell of bad data.
+  std::optional<Launches> launches;
 };
 
 // A computation as XLA has compiled it: an executable for each stage.
@@ -26,8 +42,8 @@ class CompiledCode {
   int64_t nanoseconds_to_make() const { return nanoseconds_to_make_; }
   bool is_from_disk() const { return is_from_disk_; }
   // The memory that a run takes beside that of its inputs, and the part of it that is no output.
-  int64_t bytes_needed() const { return bytes_needed_; }
-  int64_t scratch_bytes() const { return scratch_bytes_; }
+  int64_t bytes_needed() const { return memory_.bytes; }
+  int64_t scratch_bytes() const { return memory_.scratch_bytes; }
   // Whether some stage takes over the input's buffer.
   bool takes(size_t input) const { return is_taken_[input]; }
 
@@ -42,21 +58,26 @@ class CompiledCode {
   };
 
   void measure_memory();
-  pjrt::Buffer run_standalone(const compile::Stage& stage, const pjrt::Buffer* operand) const;
+  pjrt::Buffer run_standalone(const compile::Stage& stage, const pjrt::Buffer* operand,
+                              pjrt::Events* queue) const;
+  void add_parameters(size_t stage, std::vector<PJRT_Buffer*>& handles) const;
 
   const compile::Compiler& compiler_;
   std::vector<ir::Computation::Input> inputs_;
   size_t output_count_;
   std::vector<bool> is_taken_;
   std::vector<Parameter> parameters_;
+  // Where parameters are packed: all of them, and for each stage the numbers of its own.
+  bool packs_parameters_;
+  pjrt::Buffer packed_;
+  std::vector<pjrt::Buffer> parameter_numbers_;
   compile::Stages stages_;
   // Once they are compiled, all but the StableHLO itself.
   std::vector<compile::ProgramText> texts_;
   std::vector<compile::Executables::Shared> executables_;
   int64_t nanoseconds_to_make_ = 0;
   bool is_from_disk_ = false;
-  int64_t bytes_needed_ = 0;
-  int64_t scratch_bytes_ = 0;
+  compile::MemoryNeed memory_;
 };
 
 }  // namespace torch_pjrt::runtime

@@ -21,14 +21,13 @@ bool must_be_told(const std::vector<trace::UserThreadPtr>& threads, ErrorLog::Wh
 }  // namespace
 
 std::shared_ptr<trace::DataError> ErrorLog::note_run(const trace::Recording& recording,
-                                                     const trace::Cut& part,
+                                                     const Faults& of_inputs,
                                                      const std::exception_ptr& bad_data) {
   std::scoped_lock lock(mutex_);
   if (!bad_data && data_errors_.empty()) return nullptr;
   std::shared_ptr<trace::DataError> data_error;
-  for (const trace::Cut::Input& input : part.inputs) {
-    if (std::ranges::count(data_errors_, input.value->data_error) != 0)
-      data_error = input.value->data_error;
+  for (const std::shared_ptr<trace::DataError>& inherited : of_inputs) {
+    if (std::ranges::count(data_errors_, inherited) != 0) data_error = inherited;
   }
   if (bad_data && !data_error) {
     // Of one thread's faults, only the first is raised.

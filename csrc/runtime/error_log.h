@@ -22,10 +22,11 @@ class ErrorLog {
   // Whose errors a caller takes: its own and those of threads that cannot raise them, or all.
   enum class Whose : uint8_t { kOwn, kAnybodys };
 
+  using Faults = std::vector<std::shared_ptr<trace::DataError>>;
   // Returns the fault that a part of `recording` passes on to its outputs, if any: `bad_data` of
   // its own, or one of its inputs' that has not been raised.
   std::shared_ptr<trace::DataError> note_run(const trace::Recording& recording,
-                                             const trace::Cut& part,
+                                             const Faults& of_inputs,
                                              const std::exception_ptr& bad_data);
   // Whether one has yet to be raised.
   bool has_data_error();

@@ -56,12 +56,14 @@ Executor::Executor(int device, const Started& started, const Setup& setup, Error
     : compiler_{*started.devices[device], started.compile_options, setup.disk_cache},
       programs_(executables_, setup.cached_programs),
       hooks_(setup.interpreter_hooks),
+      deterministic_overrides_(started.deterministic_overrides),
       donates_(setup.donates),
       observer_(setup.make_observer(device)),
       errors_(errors) {}
 
 void Executor::run(trace::Recording recording, ExecutorChoice choice, Launcher& launcher) {
   choice_ = choice;
+  ticket_ = launcher.current_ticket();
   if (const std::exception_ptr error = errors_.refusal_error(*recording.thread)) {
     recording.cancel_from(0, error);
     return errors_.note_cancelled(std::move(recording), error);
@@ -69,10 +71,9 @@ void Executor::run(trace::Recording recording, ExecutorChoice choice, Launcher& 
   keep_restored_inputs(recording.whole);
   const auto job = std::make_shared<Job>(Job{std::move(recording)});
   const auto hand_over = [&](std::function<void()> work) {
-    launcher.hand_over(
-        [this, job, &launcher, rest = std::move(work)] { attempt(job->cut, launcher, rest); });
+    launcher.hand_over([this, job, rest = std::move(work)] { attempt(job->cut, rest); });
   };
-  attempt(job->cut, launcher, [&] {
+  attempt(job->cut, [&] {
     Program* program = nullptr;
     try {
       program = admit(job->cut);
@@ -92,11 +93,11 @@ void Executor::run(trace::Recording recording, ExecutorChoice choice, Launcher& 
 }
 
 template <typename Work>
-void Executor::attempt(trace::Cut& cut, const Launcher& launcher, const Work& work) {
+void Executor::attempt(trace::Cut& cut, const Work& work) {
   try {
     work();
   } catch (const std::exception&) {
-    errors_.note_failure(std::current_exception(), launcher.current_ticket());
+    errors_.note_failure(std::current_exception(), ticket_);
     cut.fail(std::current_exception());
   }
 }
@@ -223,13 +224,62 @@ void Executor::settle(const trace::Recording& recording, trace::Cut& cut, Progra
   // The next few runs may have been submitted already.
   was_hot_ = code != nullptr || (choice_ == ExecutorChoice::kAuto && program.is_hot(3));
   count_execution(cut, code, nanoseconds);
-  const std::shared_ptr<trace::DataError> data_error =
-      errors_.note_run(recording, cut, outcome.bad_data);
+  if (outcome.launches) finish_launches();
+  ErrorLog::Faults of_inputs;
+  for (const trace::Cut::Input& input : cut.inputs) {
+    if (input.value->data_error) of_inputs.push_back(input.value->data_error);
+  }
+  std::shared_ptr<trace::DataError> data_error;
+  if (outcome.launches) {
+    in_flight_ = {std::move(*outcome.launches),
+                  {.thread = recording.thread, .launched_by = recording.launched_by},
+                  std::move(of_inputs),
+                  {},
+                  ticket_};
+    has_launches_ = true;
+    for (const trace::Cut::Output& output : cut.outputs) {
+      output.value->is_in_flight = true;
+      in_flight_->outputs.push_back(output.value);
+    }
+  } else {
+    data_error = errors_.note_run(recording, of_inputs, outcome.bad_data);
+  }
   for (size_t i = 0; i < cut.outputs.size(); ++i) {
     trace::Value& value = *cut.outputs[i].value;
     value.data_error = data_error;
     value.is_replicated = replication != nullptr && replication->outputs[i];
     value.settle(std::move(outcome.outputs[i]));
+  }
+}
+
+void Executor::finish_launches() {
+  if (!in_flight_) return;
+  std::shared_ptr<trace::DataError> data_error;
+  try {
+    data_error = errors_.note_run(in_flight_->recording, in_flight_->of_inputs,
+                                  in_flight_->launches.finish(compiler_.client));
+  } catch (const std::exception&) {  // The plugin fails whatever reads the outputs, too.
+    errors_.note_failure(std::current_exception(), in_flight_->ticket);
+  }
+  for (const std::weak_ptr<trace::Value>& output : in_flight_->outputs) {
+    if (const trace::ValuePtr value = output.lock()) {
+      value->data_error = data_error;
+      value->is_in_flight = false;
+    }
+  }
+  in_flight_.reset();
+  has_launches_ = false;
+}
+
+void Executor::set_deterministic(bool is_deterministic) {
+  if (deterministic_overrides_.empty() ||
+      std::exchange(is_deterministic_, is_deterministic) == is_deterministic)
+    return;
+  finish_launches();
+  programs_.clear();
+  for (const auto& [name, value] : deterministic_overrides_) {
+    compiler_.options.overrides.erase(name);
+    if (is_deterministic) compiler_.options.overrides[name] = value;
   }
 }
 

@@ -18,6 +18,11 @@ class Executor {
 
   // Settles every output. `launcher` is told as soon as nothing more can be refused.
   void run(trace::Recording recording, ExecutorChoice choice, Launcher& launcher);
+  // An accelerator's program is awaited only once the next has been launched, or by this.
+  void finish_launches();
+  // Any thread may ask.
+  bool has_launches() const { return has_launches_; }
+  void set_deterministic(bool is_deterministic);
   // Whether the last program that ran is compiled, or is about to be.
   bool was_hot() const { return was_hot_; }
   // Compiles the program for a preview, without running it.
@@ -33,9 +38,18 @@ class Executor {
   // Runs an admitted cut, as a Run does, and says whether its outputs are settled.
   using Execution = std::function<bool(bool may_wait)>;
 
+  struct InFlight {
+    Launches launches;
+    // Only its threads.
+    trace::Recording recording;
+    ErrorLog::Faults of_inputs;
+    std::vector<std::weak_ptr<trace::Value>> outputs;
+    uint64_t ticket;
+  };
+
   // Fails the cut if `work` throws.
   template <typename Work>
-  void attempt(trace::Cut& cut, const Launcher& launcher, const Work& work);
+  void attempt(trace::Cut& cut, const Work& work);
   void run_refused(trace::Recording recording, const pjrt::OutOfMemory& refusal);
   void prepare(trace::Cut& cut);
   Program& program_for(const trace::Cut& cut, ExecutorChoice choice);
@@ -59,7 +73,13 @@ class Executor {
   InterpreterHooks hooks_;
   // For the recording that is being run.
   ExecutorChoice choice_ = ExecutorChoice::kCompile;
+  uint64_t ticket_ = 0;
   bool was_hot_ = false;
+  std::optional<InFlight> in_flight_;
+  std::atomic<bool> has_launches_ = false;
+  // Empty if the plugin needs none.
+  pjrt::Options deterministic_overrides_;
+  bool is_deterministic_ = false;
   bool donates_;
   std::shared_ptr<Observer> observer_;
   ErrorLog& errors_;

@@ -15,6 +15,7 @@ class ProgramCache {
   // Makes the program on a miss, and compiles it if `choice` has it so. The reference lasts until
   // the next call.
   Program& program_for(const trace::Cut& cut, ExecutorChoice choice);
+  void clear() { entries_.clear(); }
   size_t size() const { return entries_.size(); }
 
  private:

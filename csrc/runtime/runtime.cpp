@@ -209,6 +209,11 @@ trace::Held Runtime::computed(trace::Storage& storage) {
     launcher_->wait_for_admission();
   }
   if (value) launcher_->wait_until([&] { return value->settled.load(); });
+  if (value && value->is_in_flight) {
+    run_on_launcher([this, wanted = value.get()] {
+      if (wanted->is_in_flight) executor_.finish_launches();
+    });
+  }
   // A value is lost a moment before the refusal is noted.
   if (value && value->is_lost) wait();
   raise_refusal();
@@ -276,11 +281,17 @@ Runtime::Completion Runtime::mark_completion(const trace::Cause& cause) {
   check_may_cut(cause);
   tape_.cut(trace::Tape::Scope::kSync, cause);
   const auto ended = std::make_shared<std::promise<std::chrono::steady_clock::time_point>>();
-  launcher_->submit([ended] { ended->set_value(std::chrono::steady_clock::now()); });
+  launcher_->submit([this, ended] {
+    executor_.finish_launches();
+    ended->set_value(std::chrono::steady_clock::now());
+  });
   return ended->get_future();
 }
 
-void Runtime::wait() { launcher_->wait_for_all_but(0); }
+void Runtime::wait() {
+  launcher_->wait_for_all_but(0);
+  if (executor_.has_launches()) run_on_launcher([this] { executor_.finish_launches(); });
+}
 
 void Runtime::compile_pending() {
   trace::Capture::refuse("compile a program");
@@ -295,6 +306,26 @@ void Runtime::discard_pending() {
   }
   tape_.take().whole.fail(std::make_exception_ptr(
       std::runtime_error("the ops that would have computed this tensor were discarded")));
+}
+
+bool Runtime::records_for_accelerator() const { return !client_.is_cpu() || is_analyzing_; }
+
+ir::Computation Runtime::withdraw_pending() {
+  trace::Recording recording = tape_.take();
+  const bool has_effect = std::ranges::any_of(recording.whole.graph.nodes,
+                                              &ir::Primitive::has_effect, &ir::Node::primitive);
+  trace::Cut cut = recording.whole;
+  cut.prepare_preview();
+  std::vector<int64_t> transactions;
+  for (const trace::Recording::Transaction& each : recording.transactions)
+    transactions.push_back(each.id);
+  recording.withdraw(std::make_exception_ptr(
+      std::runtime_error("this tensor was made by a step that was analyzed, and never ran")));
+  tape_.undo(recording);
+  trace::UserThread::current()->transaction = 0;
+  kCallbacks->roll_back(transactions);
+  if (has_effect) throw std::invalid_argument("a step with collectives cannot be analyzed");
+  return compile::ScalarPlan(cut.graph, nullptr).bind(cut.computation());
 }
 
 size_t Runtime::cached_program_count() {
@@ -374,15 +405,16 @@ void Runtime::submit(trace::Recording recording) {
   trace::add_to_regions(*recording.thread, recording.whole.graph);
   ExecutorChoice choice = choice_;
   // A run that resumes from a checkpoint cannot know what the first had come to compile.
-  if (choice == ExecutorChoice::kAuto && kCallbacks->wants_determinism())
-    choice = ExecutorChoice::kInterpret;
+  const bool is_deterministic = kCallbacks->wants_determinism();
+  if (choice == ExecutorChoice::kAuto && is_deterministic) choice = ExecutorChoice::kInterpret;
   const Placement::Choice place =
       choice == ExecutorChoice::kAuto || choice == ExecutorChoice::kInterpret
           ? placement_.choose(recording.whole.graph)
           : Placement::Choice{Launcher::Start::kAtOnce};
   const auto taken = std::make_shared<trace::Recording>(std::move(recording));
-  const auto run = [this, choice, place, taken] {
+  const auto run = [this, choice, place, taken, is_deterministic] {
     idle_ticks_ = 0;
+    executor_.set_deterministic(is_deterministic);
     executor_.run(std::move(*taken), choice, *launcher_);
     if (place.start == Launcher::Start::kByWait && executor_.was_hot())
       placement_.note_compiled(place.fingerprint);

@@ -94,6 +94,11 @@ class Runtime {
   void compile_pending();
   // Fails what is recorded, without running it.
   void discard_pending();
+  // While a step is analyzed, its ops are recorded as they would be on an accelerator.
+  void set_analyzing(bool is_analyzing) { is_analyzing_ = is_analyzing; }
+  bool records_for_accelerator() const;
+  // Undoes what this thread has recorded, and returns the program that it would have been.
+  ir::Computation withdraw_pending();
   size_t cached_program_count();
   void set_disk_cache(std::optional<compile::DiskCache> cache);
   // Whether work that the user has interrupted a wait for is still not done after a short while.
@@ -131,6 +136,7 @@ class Runtime {
   compile::CompileOptions compile_options_;
   std::vector<DType> missing_dtypes_;
   std::atomic<ExecutorChoice> choice_ = ExecutorChoice::kCompile;
+  std::atomic<bool> is_analyzing_ = false;
   trace::Tape tape_;
   ErrorLog errors_;
   Placement placement_;

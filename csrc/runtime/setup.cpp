@@ -3,7 +3,11 @@
 #include <cstdlib>
 #include <limits>
 
+#include "base/cache_key.h"
+#include "base/metrics.h"
+#include "base/process.h"
 #include "base/text.h"
+#include "base/warnings.h"
 #include "hlo/builder.h"
 #include "pjrt/ffi.h"
 
@@ -47,8 +51,8 @@ const pjrt::Plugin& load(const Setup& setup) {
 std::vector<PJRT_Device*> own_devices(const pjrt::Plugin& plugin, const Setup& setup) {
   const std::vector<PJRT_Device*>& all = plugin.devices();
   if (!setup.local_rank) return all;
-  // A plugin that offers one has been told which.
-  if (all.size() == 1) return all;
+  // A plugin that joins processes has been told which chip, and some chips have two devices.
+  if (all.size() == 1 || plugin.spans_processes()) return {all[0]};
   if (*setup.local_rank < std::ssize(all)) return {all[*setup.local_rank]};
   throw pjrt::Error(str_cat("local rank ", *setup.local_rank,
                             " needs a device of its own, but the ", "PJRT plugin ",
@@ -71,6 +75,28 @@ pjrt::Options known_to(const pjrt::Client& client, pjrt::Options overrides) {
   if (overrides.empty() || accepts(client, overrides)) return overrides;
   std::erase_if(overrides, [&](const auto& each) { return !accepts(client, {each}); });
   return overrides;
+}
+
+bool passes_cudnn_check(const pjrt::Client* client, const pjrt::Options& overrides,
+                        const std::string& stablehlo) {
+  static const NoDestructor<Cache<bool>> verdicts;
+  return verdicts->find_or_make({static_cast<int64_t>(std::hash<std::string>()(stablehlo))}, [&] {
+    bool agrees = false;
+    std::string why = "its results differ from those of the plain loop";
+    try {
+      const std::vector<pjrt::Buffer> verdict =
+          client->execute(client->compile(stablehlo, overrides), {}, 1);
+      client->download(verdict[0], {DType::kBool, {}}, 0,
+                       std::as_writable_bytes(std::span(&agrees, 1)));
+    } catch (const std::runtime_error& error) {
+      why = error.what();
+    }
+    ++counter(agrees ? "CudnnAttentionAccepted" : "CudnnAttentionRefused");
+    if (!agrees)
+      warn_once("cudnn",
+                "attention runs without cuDNN for some shapes, and so more slowly: " + why);
+    return agrees;
+  });
 }
 
 int64_t memory_limit_of(const pjrt::Client& client, const Setup& setup) {
@@ -96,7 +122,12 @@ Started start_plugin(const Setup& setup) {
   const pjrt::Client& first = *started.devices[0];
   compile::CompileOptions& options = started.compile_options;
   options.overrides.merge(known_to(first, setup.tentative_overrides));
+  started.deterministic_overrides = known_to(first, setup.deterministic_overrides);
   options.target.is_xla_cpu = first.is_cpu();
+  options.target.is_accelerator = !first.is_cpu();
+  if (plugin.is_cuda() && setup.may_use_cudnn)
+    options.target.passes_cudnn_check =
+        std::bind_front(passes_cudnn_check, &first, options.overrides);
   if (options.target.is_xla_cpu)
     options.overrides.try_emplace("xla_disable_hlo_passes", std::string(kUnsafeCpuPasses));
   options.target.cpu_kernels = options.target.cpu_kernels && pjrt::has_ffi(first);

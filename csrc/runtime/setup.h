@@ -19,10 +19,13 @@ struct Setup {
   // Of a process that is one of several on its host, and so takes one device: its place there.
   std::optional<int64_t> local_rank;
   std::vector<DType> missing_dtypes;
+  bool may_use_cudnn = true;
 
   compile::CompileOptions compile_options;
   // Overrides that are kept only if the plugin knows them.
   pjrt::Options tentative_overrides;
+  // Likewise, and only while the user asks for deterministic algorithms.
+  pjrt::Options deterministic_overrides;
 
   // For each device. Without one, it is the host's memory or what the plugin says.
   std::optional<int64_t> memory_limit;
@@ -43,6 +46,7 @@ struct Started {
   // Never destroyed.
   std::vector<const pjrt::Client*> devices;
   compile::CompileOptions compile_options;
+  pjrt::Options deterministic_overrides;
 };
 Started start_plugin(const Setup& setup);
 

@@ -92,9 +92,10 @@ struct Hooks final : at::XLAHooksInterface {
 };
 
 // PyTorch looks the hooks up under this key and no other.
-const c10::Registerer<std::string, std::unique_ptr<at::XLAHooksInterface>> kHooks(
-    "torch_xla::detail::XLAHooks", at::XLAHooksRegistry(),
-    [] { return std::make_unique<Hooks>(); });
+const at::RegistererXLAHooksRegistry kHooks("torch_xla::detail::XLAHooks", at::XLAHooksRegistry(),
+                                            [](auto... /*arguments*/) {
+                                              return std::make_unique<Hooks>();
+                                            });
 
 }  // namespace
 

@@ -127,6 +127,13 @@ void Cut::prepare() {
   pair_donations(*this);
 }
 
+void Cut::prepare_preview() {
+  std::vector<bool> live = graph.effects();
+  mark_live(*this, live);
+  compact(*this, live);
+  pair_donations(*this);
+}
+
 void Cut::keep_only_what_outputs_need() {
   for (Input& input : inputs) input.donatable = false;
   std::vector<bool> live(graph.nodes.size());

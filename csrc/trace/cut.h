@@ -44,6 +44,8 @@ struct Cut {
   // Reduces the cut to what has to run, numbered so that equal work has equal keys, and pairs the
   // donatable inputs with outputs. What depends on a failed input fails, and the rest stays.
   void prepare();
+  // The same for a cut that will never run. No value fails, and no effect is abandoned.
+  void prepare_preview();
   // Reduces a preview that is only looked at. No value fails, and no effect is abandoned.
   void keep_only_what_outputs_need();
   // Null unless a node that has to run reads a value that was lost for want of memory.

@@ -80,6 +80,11 @@ void Recording::free_before(size_t position) const {
   }
 }
 
+void Recording::withdraw(const std::exception_ptr& error) {
+  whole = {};
+  cancel_from(0, error);
+}
+
 void Recording::cancel_from(size_t position, const std::exception_ptr& error) {
   std::erase_if(changes, [&](const Change& change) { return change.position <= position; });
   std::erase_if(transactions, [&](const Transaction& each) { return each.end <= position; });

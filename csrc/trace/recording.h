@@ -39,6 +39,8 @@ struct Recording {
   // Gives up the nodes from `position` on, and keeps only the changes and transactions that are to
   // be undone. Their old values are held from now on.
   void cancel_from(size_t position, const std::exception_ptr& error);
+  // Cancels all of it, without telling its effects, which no peer has been promised.
+  void withdraw(const std::exception_ptr& error);
 
   UserThreadPtr thread;
   // The thread that made the cut, which need not be the same.

@@ -66,6 +66,8 @@ struct Value {
   bool is_lost = false;
   // Whether other ranks must have the same bits. See runtime/replication.h.
   bool is_replicated = false;
+  // Whether an accelerator may still be computing it. Until then the next member may change.
+  std::atomic<bool> is_in_flight = false;
   // Set if it may have been computed from bad data.
   std::shared_ptr<DataError> data_error;
 };

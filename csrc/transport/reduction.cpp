@@ -11,6 +11,12 @@
 namespace torch_pjrt::transport {
 namespace {
 
+#ifdef __aarch64__
+using Half = __fp16;  // There, GCC 12 has no _Float16 in C++.
+#else
+using Half = _Float16;
+#endif
+
 struct BFloat16 {
   explicit BFloat16(float value) {
     const auto wide = std::bit_cast<uint32_t>(value);
@@ -110,7 +116,7 @@ void reduce_as(Reduction reduction, Sources sources, std::span<std::byte> out) {
 }
 
 template <typename Stored>
-constexpr bool kIsHalf = std::is_same_v<Stored, _Float16> || std::is_same_v<Stored, BFloat16>;
+constexpr bool kIsHalf = std::is_same_v<Stored, Half> || std::is_same_v<Stored, BFloat16>;
 
 template <typename Stored>
 using Widened = std::conditional_t<
@@ -128,7 +134,7 @@ void with_element_type(DType dtype, Visit visit) {
   // In the order of DType.
   using Types =
       std::tuple<uint8_t, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
-                 _Float16, BFloat16, float, double, std::complex<float>, std::complex<double>>;
+                 Half, BFloat16, float, double, std::complex<float>, std::complex<double>>;
   [&]<size_t... Index>(std::index_sequence<Index...>) {
     ((Index == static_cast<size_t>(dtype)
           ? visit.template operator()<std::tuple_element_t<Index, Types>>()

@@ -10,6 +10,6 @@ import warnings
 def load() -> None:
     try:
         importlib.import_module("torch_pjrt")
-    except ImportError as error:
+    except Exception as error:
         # A program that never asks for the device must still be able to import torch.
         warnings.warn(f"the xla device is unavailable: {error}", stacklevel=2)

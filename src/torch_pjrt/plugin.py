@@ -33,8 +33,10 @@ class Setup(NamedTuple):
     advice: str
     local_rank: int | None
     missing_dtypes: tuple[torch.dtype, ...]
+    may_use_cudnn: bool
     compile_options: dict[str, settings.Option]
     tentative_options: dict[str, settings.Option]
+    deterministic_options: dict[str, settings.Option]
     cpu_kernels: bool
     has_amx: bool
     longest_stage: int
@@ -100,6 +102,8 @@ def choose() -> Setup:
     _check_what_cannot_be_honoured()
     chosen, place = description(), ranks.place()
     client_options = {**chosen.client_options(place), **settings.client_options()}
+    if isinstance(fraction := client_options.get("memory_fraction"), int):
+        client_options["memory_fraction"] = float(fraction)  # The plugin checks the type.
     path = chosen.library()
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", "PJRT_NPROC": str(ranks.cores_per_process())}
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
@@ -119,6 +123,8 @@ def choose() -> Setup:
         compile_options={**(chosen.compile_options if is_sure else {})}
         | settings.compile_options(),
         tentative_options={} if is_sure else dict(chosen.compile_options),
+        deterministic_options=dict(chosen.deterministic_options),
+        may_use_cudnn=settings.cudnn_attention(),
         cpu_kernels=settings.cpu_kernels(),
         has_amx=torch.cpu._is_amx_tile_supported(),
         longest_stage=settings.stage_ops() or chosen.stage_ops,

@@ -4,8 +4,11 @@ The device gives tensors their earlier values by itself. What is left is here: s
 state and gradients that were made by cancelled ops, and so have no value.
 """
 
+import contextlib
 import dataclasses
 import gc
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +28,17 @@ class _Snapshot:
 
 
 _snapshots: WeakKeyDictionary[Optimizer, list[_Snapshot]] = WeakKeyDictionary()
+_is_sure_to_come = ContextVar("is_sure_to_come", default=False)
+
+
+@contextlib.contextmanager
+def of_every_step() -> Iterator[None]:
+    """For steps that will be withdrawn, however much memory there is."""
+    before = _is_sure_to_come.set(True)
+    try:
+        yield
+    finally:
+        _is_sure_to_come.reset(before)
 
 
 def before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
@@ -34,7 +48,7 @@ def before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
     transaction, admitted = _C.begin_transaction()
     kept = [each for each in _snapshots.pop(optimizer, []) if each.transaction > admitted]
     # A snapshot costs a few percent of a small model's step, so it is taken only if it may be used.
-    if not optimizer.state or _C.is_short_of_memory():
+    if not optimizer.state or _is_sure_to_come.get() or _C.is_short_of_memory():
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.is_xla]
         states = [(p, _copy(optimizer.state.get(p))) for p in parameters]
         groups = [_copy(group) for group in optimizer.param_groups]

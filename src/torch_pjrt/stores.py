@@ -1,10 +1,12 @@
 """The key-value stores at which a job's ranks meet."""
 
+import contextlib
 import itertools
 import os
 import time
 import uuid
 from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlparse
 
@@ -17,6 +19,7 @@ from torch_pjrt import ranks, settings
 FILE_VARIABLE = "TORCH_PJRT_STORE"
 
 _inits = ranks.per_rank(itertools.count)
+_first_group = ContextVar[tuple[dist.Store, int, int] | None]("first_group", default=None)
 _store_of_threads = ranks.per_launch(dist.HashStore)
 
 
@@ -96,5 +99,17 @@ def job_store() -> dist.Store:
     return _connect(ranks.rank(), ranks.world_size(), default_pg_timeout)
 
 
+@contextlib.contextmanager
+def meeting_at(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
+    """For the store of a first group, of which torch.distributed knows nothing until it is made."""
+    before = _first_group.set((store, rank, world_size))
+    try:
+        yield
+    finally:
+        _first_group.reset(before)
+
+
 def for_plugin() -> dist.Store:
+    if (first := _first_group.get()) is not None:
+        return _unused_part(first[0], "plugin", *first[1:])
     return _unused_part(job_store(), "plugin", ranks.rank(), ranks.world_size())

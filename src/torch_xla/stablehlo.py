@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_pjrt.compile import export_files, exporting
+from torch_pjrt.compile import artifacts, export_files, exporting
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -44,8 +44,8 @@ class StableHLOGraphModule:
         return self._function.text
 
     def get_stablehlo_bytecode(self, method_name: str | None = None) -> bytes:
-        """The text, encoded: MLIR's parser takes either."""
-        return self.get_stablehlo_text(method_name).encode()
+        """A portable artifact if jaxlib is installed. Else the text, which MLIR parses too."""
+        return artifacts.of_text(self.get_stablehlo_text(method_name))
 
     def save(self, directory_path: Folder, options: StableHLOExportOptions | None = None) -> None:
         options = options or StableHLOExportOptions()

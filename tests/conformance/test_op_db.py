@@ -73,7 +73,7 @@ def raises(op, arguments):
 
 
 def add_sample(comparisons, op, label, sample, every_form):
-    both, values = on_both(op, sample), not op.has_nondeterministic_output
+    both, values = on_both(op, sample), not getattr(op, "has_nondeterministic_output", False)
     outcome = comparisons.add(label, lambda given: op(*given[0], **given[1]), *both, values)
     if outcome is None or not every_form:
         return

@@ -50,7 +50,7 @@ def test_a_late_rank_shows_as_its_peers_wait(tmp_path):
     def step():
         x = torch.ones(4).to("xla")
         dist.all_reduce(x)
-        dist.all_gather_single(torch.empty(8, device="xla"), x)
+        dist.all_gather_into_tensor(torch.empty(8, device="xla"), x)
         torch_pjrt.sync(wait=True)
 
     step()

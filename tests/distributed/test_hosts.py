@@ -72,7 +72,7 @@ def reduce_arrays(count):
     ):
         total = table.sum(0) / (size if op == ReduceOp.AVG else 1)
         array, share = table[rank].to("xla", dtype), blank(count // size).to(dtype)
-        dist.reduce_scatter_single(share, array, op)
+        dist.reduce_scatter_tensor(share, array, op)
         dist.all_reduce(array, op)
         expected = (total.long() if dtype == torch.int8 else total).to(dtype)
         assert torch.equal(array.cpu(), expected), (dtype, op)

@@ -50,6 +50,51 @@ def beside_a_gpu():
     assert guest.is_the_default()
 
 
+def mixed_precision_on(kind):
+    import torch_xla.runtime
+
+    torch_xla.runtime.device_type = lambda: kind
+    job = accelerator(mixed_precision="bf16")
+    with job.autocast():
+        assert (
+            torch.ones(2, 2, device="xla") @ torch.ones(2, 2, device="xla")
+        ).dtype == torch.bfloat16
+    assert "XLA_USE_BF16" not in os.environ
+
+
+@scenario("mix_precision_on_every_plugin")
+def mixed_precision_on_cuda():
+    mixed_precision_on("CUDA")
+
+
+@scenario("mix_precision_on_every_plugin")
+def mixed_precision_on_a_tpu():
+    mixed_precision_on("TPU")
+
+
+@scenario("mix_precision_in_bfloat16")
+def lightning_with_mixed_precision():
+    from lightning import Fabric
+
+    fabric, seen = Fabric(accelerator="tpu", devices=1, precision="bf16-mixed"), []
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(lambda _, __, out: seen.append(out.dtype))
+    fabric.setup(layer)(torch.ones(1, 2, device="xla"))
+    assert (seen, layer.weight.dtype) == ([torch.bfloat16], torch.float32)
+
+
+@scenario("generate_with_a_static_cache")
+def generating_on_an_accelerator():
+    from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+    torch_pjrt._C.is_cpu = lambda: False
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes)).to("xla")
+    prompt = torch.ones(1, 2, dtype=torch.long, device="xla")
+    made = model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True)
+    assert any(isinstance(each, StaticCache) for each in made.values())
+
+
 @scenario("share_the_state_between_threads")
 def state_in_a_helper_thread():
     from accelerate import PartialState

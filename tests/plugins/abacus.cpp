@@ -6,9 +6,13 @@
 // ABACUS_LOG      a file that gets a line for each thing it is told
 // ABACUS_FAULT    what to do wrong; it is read anew at each call
 // ABACUS_DEVICES  how many devices it has, unless the option visible_devices says
+// ABACUS_CUDA     the CUDA plugin's file. If set, it calls itself cuda, and each program must also
+//                 pass that plugin's compiler
+// ABACUS_GPU      for that, the GpuTargetConfigProto of a host's eight GPUs
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdlib>
 #include <fstream>
@@ -193,34 +197,142 @@ PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
 }
 
 PJRT_Error* platform_name(PJRT_Client_PlatformName_Args* args) {
-  constexpr std::string_view kName = "abacus";
-  args->platform_name = kName.data();
-  args->platform_name_size = kName.size();
+  const std::string_view name = variable("ABACUS_CUDA").empty() ? "abacus" : "cuda";
+  args->platform_name = name.data();
+  args->platform_name_size = name.size();
   return nullptr;
+}
+
+const PJRT_Api* load(const char* variable_of_file) {
+  void* library = dlopen(variable(variable_of_file).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"))();
+}
+
+class CudaCompiler {
+ public:
+  CudaCompiler() {
+    PJRT_Plugin_Initialize_Args start{.struct_size = PJRT_Plugin_Initialize_Args_STRUCT_SIZE};
+    api_->PJRT_Plugin_Initialize(&start);
+    const auto option = [](std::string_view name, std::string_view value) {
+      return PJRT_NamedValue{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                             .name = name.data(),
+                             .name_size = name.size(),
+                             .type = PJRT_NamedValue_kString,
+                             .string_value = value.data(),
+                             .value_size = value.size()};
+    };
+    const std::string gpu = variable("ABACUS_GPU");
+    const std::array options = {option("topology", "1x1x8"), option("target_config", gpu)};
+    PJRT_TopologyDescription_Create_Args args{
+        .struct_size = PJRT_TopologyDescription_Create_Args_STRUCT_SIZE,
+        .topology_name = "",
+        .create_options = options.data(),
+        .num_options = options.size()};
+    if (api_->PJRT_TopologyDescription_Create(&args) != nullptr) std::abort();
+    topology_ = args.topology;
+  }
+
+  PJRT_Error* compile(const PJRT_Client_Compile_Args& given) const {
+    PJRT_Compile_Args args{.struct_size = PJRT_Compile_Args_STRUCT_SIZE,
+                           .topology = topology_,
+                           .program = given.program,
+                           .compile_options = given.compile_options,
+                           .compile_options_size = given.compile_options_size};
+    if (PJRT_Error* error = api_->PJRT_Compile(&args)) {
+      PJRT_Error_Message_Args text{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE,
+                                   .error = error};
+      api_->PJRT_Error_Message(&text);
+      note("cuda refused");
+      return fail(PJRT_Error_Code_INTERNAL,
+                  "the CUDA compiler: " + std::string(text.message, text.message_size));
+    }
+    note("cuda accepted");
+    PJRT_Executable_Destroy_Args done{.struct_size = PJRT_Executable_Destroy_Args_STRUCT_SIZE,
+                                      .executable = args.executable};
+    api_->PJRT_Executable_Destroy(&done);
+    return nullptr;
+  }
+
+ private:
+  const PJRT_Api* api_ = load("ABACUS_CUDA");
+  PJRT_TopologyDescription* topology_;
+};
+
+// An entry of CompileOptionsProto's overrides.
+std::string turned_off(const std::string& flag) {
+  const std::string entry = std::string{'\x0a', static_cast<char>(flag.size())} + flag +
+                            std::string("\x12\x02\x10\x00", 4);
+  return std::string{'\x3a', static_cast<char>(entry.size())} + entry;
 }
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   const std::string_view text(args->program->code, args->program->code_size);
   const std::string_view options(args->compile_options, args->compile_options_size);
-  if (text.find("custom_call") != std::string_view::npos) {
+  if (!variable("ABACUS_CUDA").empty()) {
+    static const CudaCompiler cuda;
+    if (PJRT_Error* error = cuda.compile(*args)) return error;
+  } else if (text.find("custom_call") != std::string_view::npos) {
     return fail(PJRT_Error_Code_UNIMPLEMENTED, "the abacus has no custom calls");
   }
   if (has_fault("fewer_options") && options.find("xla_gpu_enable_fast") != std::string_view::npos) {
     return fail(PJRT_Error_Code_INVALID_ARGUMENT, "no such compile option");
   }
   note("compiled " + in_hex(options));
-  return inner->PJRT_Client_Compile(args);
+  if (text.find("xf64>") != std::string_view::npos || text.find("<f64>") != std::string_view::npos)
+    note("float64 compiled");
+  // What the CPU plugin needs to be right, and no accelerator is told.
+  const std::string all = std::string(options) + turned_off("xla_cpu_use_xnnpack") +
+                          turned_off("xla_cpu_enable_fast_min_max");
+  PJRT_Client_Compile_Args own = *args;
+  own.compile_options = all.data();
+  own.compile_options_size = all.size();
+  PJRT_Error* error = inner->PJRT_Client_Compile(&own);
+  args->executable = own.executable;
+  return error;
+}
+
+// The number of each launch whose event has not been awaited.
+std::map<const PJRT_Event*, int> launches;
+
+PJRT_Error* await(PJRT_Event_Await_Args* args) {
+  std::unique_lock lock(mutex);
+  const auto launch = launches.extract(args->event);
+  lock.unlock();
+  if (launch) note("traffic await " + std::to_string(launch.mapped()));
+  if (launch && has_fault("broken_later"))
+    return fail(PJRT_Error_Code_INTERNAL, "a bead has cracked");
+  return inner->PJRT_Event_Await(args);
+}
+
+PJRT_Error* upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
+  note("traffic upload");
+  return inner->PJRT_Client_BufferFromHostBuffer(args);
+}
+
+PJRT_Error* download(PJRT_Buffer_ToHostBuffer_Args* args) {
+  note("downloaded " + std::to_string(args->dst_size));
+  return inner->PJRT_Buffer_ToHostBuffer(args);
+}
+
+PJRT_Error* download_range(PJRT_Buffer_CopyRawToHost_Args* args) {
+  note("downloaded " + std::to_string(args->transfer_size));
+  return inner->PJRT_Buffer_CopyRawToHost(args);
 }
 
 PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   if (has_fault("full")) return fail(PJRT_Error_Code_RESOURCE_EXHAUSTED, "no beads are left");
   if (has_fault("broken")) return fail(PJRT_Error_Code_INTERNAL, "a rod has snapped");
-  return inner->PJRT_LoadedExecutable_Execute(args);
+  if (args->execute_device != nullptr) note("replica " + std::to_string(args->options->launch_id));
+  if (PJRT_Error* error = inner->PJRT_LoadedExecutable_Execute(args)) return error;
+  static int count = 0;
+  const std::scoped_lock lock(mutex);
+  launches[args->device_complete_events[0]] = ++count;
+  note("traffic launch " + std::to_string(count));
+  return nullptr;
 }
 
 PJRT_Api make_api() {
-  void* library = dlopen(variable("ABACUS_INNER").c_str(), RTLD_NOW | RTLD_LOCAL);
-  inner = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"))();
+  inner = load("ABACUS_INNER");
   PJRT_Api api = *inner;
   api.extension_start = nullptr;
   api.PJRT_Error_Destroy = destroy_error;
@@ -230,6 +342,10 @@ PJRT_Api make_api() {
   api.PJRT_Client_PlatformName = platform_name;
   api.PJRT_Client_Compile = compile;
   api.PJRT_LoadedExecutable_Execute = execute;
+  api.PJRT_Event_Await = await;
+  api.PJRT_Client_BufferFromHostBuffer = upload;
+  api.PJRT_Buffer_ToHostBuffer = download;
+  api.PJRT_Buffer_CopyRawToHost = download_range;
   api.PJRT_Buffer_OpaqueDeviceMemoryDataPointer = nullptr;
   if (has_fault("older")) api.pjrt_api_version.minor_version = 12;
   if (has_fault("newer")) api.pjrt_api_version.major_version = 1;

@@ -29,9 +29,10 @@ def operands_of(folder):
 
 
 for folder in map(Path, sys.argv[1:]):
-    text = (folder / "functions/forward.bytecode").read_text()
-    # This fails on any op that is not StableHLO's.
-    portable = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version())
+    portable = (folder / "functions/forward.bytecode").read_bytes()
+    if portable.startswith(b"module"):  # Serializing fails on any op that is not StableHLO's.
+        version = stablehlo.get_current_version()
+        portable = stablehlo.serialize_portable_artifact_str(portable.decode(), version)
     backend = get_backend("cpu")
     program = backend.compile_and_load(
         portable, backend.devices()[:1], jax.extend.backend.get_compile_options(1, 1)

@@ -73,8 +73,8 @@ def test_jax_runs_exported_models_and_pending_graphs(tmp_path):
     )
     for name, (_, x) in cases.items():
         np.savez(tmp_path / name / "arguments.npz", x.numpy())
-        text = (tmp_path / name / "functions/forward.bytecode").read_text()
-        assert ("custom_call" in text, "chlo." in text) == (False, False)
+        program = (tmp_path / name / "functions/forward.bytecode").read_bytes()
+        assert (b"custom_call" in program, b"chlo" in program) == (False, False)
     folders = [tmp_path / name for name in cases]
     run_command([sys.executable, HERE / "run_with_jax.py", *folders], {"JAX_PLATFORMS": "cpu"})
     for name, (model, x) in cases.items():
@@ -117,7 +117,8 @@ def test_a_saved_model_loads_with_its_structure_and_its_weights(tmp_path):
     same(
         loaded(pair, 2, **dict(reversed(named.items()))), model(pair, 2, **named), atol=0.05, rtol=0
     )
-    assert loaded.get_stablehlo_bytecode() == (tmp_path / "functions/forward.mlir").read_bytes()
+    assert loaded.get_stablehlo_bytecode() == (tmp_path / "functions/forward.bytecode").read_bytes()
+    assert loaded.get_stablehlo_bytecode().startswith(b"ML\xefR")
     with pytest.raises(ValueError, match="argument 2: expected 2, with which the model was"):
         loaded(pair, 3, **named)
     with pytest.raises(ValueError, match=r"argument 0: expected .* \[3, 4\], got .* \[3, 1\]"):
@@ -196,3 +197,22 @@ def test_a_later_format_or_a_damaged_file_is_refused(tmp_path):
     meta.write_text(json.dumps(json.loads(meta.read_text()) | {"torch_pjrt_format": 2}))
     with pytest.raises(ValueError, match="its format is 2, and this release reads up to 1"):
         StableHLOGraphModule.load(folder)
+
+
+class Factorization(torch.nn.Module):
+    def forward(self, x):
+        return tuple(torch.linalg.qr(x / 3.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("shape", [(2, 5, 3), (3, 5)])
+def test_an_export_has_only_portable_ops_and_no_needless_float64(tmp_path, shape, dtype):
+    x = torch.randn(shape, dtype=dtype)
+    exported = stablehlo.exported_program_to_stablehlo(torch.export.export(Factorization(), (x,)))
+    options = stablehlo.StableHLOExportOptions(include_human_readable_text=False)
+    exported.save(tmp_path, options)
+    loaded = stablehlo.StableHLOGraphModule.load(tmp_path)
+    text = loaded.get_stablehlo_text()
+    assert "stablehlo.while" in text
+    assert not any(word in text for word in ("custom_call", "f64", "barrier"))
+    same(tuple(loaded(x)), tuple(Factorization()(x)))

@@ -1,5 +1,6 @@
 """A plugin that is not the CPU's: what it is told, and what becomes of its errors."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -10,32 +11,17 @@ import test_ddp
 import torch
 import torch.distributed as dist
 from support import FULL, ROOT, counter, full_only, ranks, run_command, same
+from support.abacus import logged
 from support.fresh import run_fresh
 from support.ranks import run_ranks
 from support.values import everyone, mine
 
 import torch_pjrt
 from torch_pjrt import _C
+from torch_pjrt.plugins import discovery
 from torch_xla.experimental import plugins
 
 NOT_FOUND, DEADLINE_EXCEEDED = 5, 4
-
-
-@pytest.fixture
-def use(abacus, monkeypatch, tmp_path):
-    """Gives the plugin to fresh processes. It takes more variables."""
-
-    def choose(**more):
-        variables = abacus | {"ABACUS_LOG": str(tmp_path / "log")} | more
-        monkeypatch.setattr(ranks, "extra_environment", variables)
-
-    choose()
-    return choose
-
-
-def logged(kind):
-    lines = Path(os.environ["ABACUS_LOG"]).read_text().splitlines()
-    return [line.removeprefix(f"{kind} ") for line in lines if line.startswith(f"{kind} ")]
 
 
 def log_apart(rank):
@@ -217,8 +203,8 @@ def test_its_errors_keep_their_kind_and_are_freed(use):
 
 
 def start_like_a_tpu():
-    for make in (lambda: torch.ones(1).double().to("xla"), torch.ones(1, device="xla").double):
-        with pytest.raises(TypeError, match="does not support dtype float64 on platform 'abacus'"):
+    for make in (lambda: torch.ones(1).cdouble().to("xla"), torch.ones(1, device="xla").cdouble):
+        with pytest.raises(TypeError, match="does not support dtype complex128 on platform 'abacus'"):
             make()
     compute()
     assert "TPU_SKIP_MDS_QUERY 1" in logged("variable")
@@ -263,3 +249,11 @@ def test_the_real_cuda_plugin_says_that_there_is_no_gpu(tmp_path):
     said = run_command([sys.executable, "-c", code], variables).stdout
     assert "xla_cuda_plugin.so could not start" in said
     assert "No NVIDIA GPU is visible on this host" in said
+
+
+def test_the_ffi_structs_lie_as_in_xlas_header():
+    headers = Path(importlib.util.find_spec("jaxlib").origin), Path(discovery.library("CPU"))
+    flags = [f"-I{path.parent / 'include'}" for path in headers]
+    source = Path(__file__).with_name("ffi_layout.cpp")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'csrc'}"]
+    run_command([*compiler, *flags, source])

@@ -59,7 +59,11 @@ def _skip_without_devices(count):
     if plugin.device_type() == "TPU":
         pytest.skip("this process holds the TPU's chips")
     needs_devices = plugin.device_type() == "CUDA" or (as_threads and plugin.device_type() != "CPU")
-    if needs_devices and torch.xla.device_count() < count:
+    if (
+        needs_devices
+        and "ABACUS_DEVICES" not in extra_environment
+        and torch.xla.device_count() < count
+    ):
         pytest.skip(f"it needs {count} devices")
 
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch_pjrt.compile.exporting import Function, Input, Signature
 
 VERSION = 1
+_MLIR_MAGIC = b"ML\xefR"
 
 
 def _file_of(folder: Path, source: Input) -> Path | None:
@@ -72,14 +73,16 @@ def _read_array(path: Path, expected: Signature) -> torch.Tensor:
 
 
 def save(function: Function, folder: Path, with_weights: bool, with_mlir_file: bool) -> None:
-    metadata = _metadata(function)  # If that fails, an earlier export is still whole.
+    # If either fails, an earlier export is still whole.
+    metadata, bytecode = _metadata(function), function.bytecode()
     stem = folder / "functions" / "forward"
     stem.parent.mkdir(parents=True, exist_ok=True)
     # The metadata goes first and comes last, so that a save which is cut short cannot be loaded.
     for suffix in (".meta", ".mlir"):
         stem.with_suffix(suffix).unlink(missing_ok=True)
-    for suffix in (".bytecode", ".mlir") if with_mlir_file else (".bytecode",):
-        stem.with_suffix(suffix).write_text(function.text, "utf-8")
+    stem.with_suffix(".bytecode").write_bytes(bytecode)
+    if with_mlir_file:
+        stem.with_suffix(".mlir").write_text(function.text, "utf-8")
     for source in function.inputs:
         if (path := _file_of(folder, source)) is None:
             continue
@@ -92,12 +95,12 @@ def save(function: Function, folder: Path, with_weights: bool, with_mlir_file: b
     stem.with_suffix(".meta").write_text(metadata, "utf-8")
 
 
-def _without_arrays(described: dict[str, Any], text: str) -> Function:
+def _without_arrays(described: dict[str, Any], program: str | bytes) -> Function:
     if (version := described["torch_pjrt_format"]) != VERSION:
         raise ValueError(f"its format is {version}, and this release reads up to {VERSION}")
     sources = zip(described["input_locations"], described["input_signature"], strict=True)
     return Function(
-        text=text,
+        program=program,
         inputs=[Input(x["type_"], _signature(s), x["position"], x["name"]) for x, s in sources],
         outputs=[_signature(each) for each in described["output_signature"]],
         written_inputs=described["written_inputs"],
@@ -110,11 +113,19 @@ def _without_arrays(described: dict[str, Any], text: str) -> Function:
     )
 
 
+def _program_of(bytecode: bytes, text_file: Path) -> str | bytes:
+    if not bytecode.startswith(_MLIR_MAGIC):
+        return bytecode.decode(errors="replace")
+    return text_file.read_text("utf-8") if text_file.exists() else bytecode
+
+
 def load(folder: Path) -> Function:
     path = folder / "functions" / "forward.meta"
     metadata, program = path.read_bytes(), path.with_suffix(".bytecode").read_bytes()
     try:
-        function = _without_arrays(json.loads(metadata), program.decode(errors="replace"))
+        function = _without_arrays(
+            json.loads(metadata), _program_of(program, path.with_suffix(".mlir"))
+        )
     except (KeyError, TypeError, ValueError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not an export that torch-pjrt can read: {why}") from None

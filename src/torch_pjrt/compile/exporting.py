@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_pjrt import _C
+from torch_pjrt.compile import artifacts
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -41,7 +42,8 @@ class Input(NamedTuple):
 class Function:
     """`main` takes `inputs`. It gives the model's tensors, then new values for `written_inputs`."""
 
-    text: str
+    #: StableHLO: text, or a portable artifact that was loaded without its text.
+    program: str | bytes
     inputs: list[Input]
     outputs: list[Signature]
     written_inputs: list[int]
@@ -56,7 +58,14 @@ class Function:
 
     @functools.cached_property
     def _program(self) -> _C.ImportedProgram:
-        return _C.ImportedProgram(self.text)
+        return _C.ImportedProgram(self.program)
+
+    @property
+    def text(self) -> str:
+        return self.program if isinstance(self.program, str) else artifacts.text_of(self.program)
+
+    def bytecode(self) -> bytes:
+        return artifacts.of_text(self.program) if isinstance(self.program, str) else self.program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Its results are on the device of its first tensor."""
@@ -186,7 +195,7 @@ def lower(exported: "ExportedProgram", args: Sequence[Any], kwargs: Mapping[str,
     key = Signature((), torch.int64)
     inputs += [Input("random_key", key, i) for i in range(lowered.random_draws)]
     return Function(
-        text=lowered.stablehlo,
+        program=lowered.stablehlo,
         inputs=inputs,
         outputs=outputs + [inputs[i].signature for i in lowered.written_arguments],
         written_inputs=lowered.written_arguments,

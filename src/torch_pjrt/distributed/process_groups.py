@@ -48,7 +48,8 @@ def _create(
     if backend.sharing_failure:
         _warn_once(backend.sharing_failure)
     if not _C.is_running() and len(members) == ranks.place().count > 1 and _joins_processes():
-        _C.device_count()  # It starts the plugin, which waits for all ranks, while all are here.
+        with stores.meeting_at(store, rank, len(members)):
+            _C.device_count()  # It starts the plugin, which waits for all ranks, while all are here.
     return backend
 
 

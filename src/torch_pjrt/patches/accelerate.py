@@ -53,6 +53,25 @@ def take_only_the_jobs_meant_for_xla(package: ModuleType) -> Edits:
     )
 
 
+@patch("accelerate")
+def mix_precision_on_every_plugin(package: ModuleType) -> Edits:
+    """On CUDA it would autocast CUDA's tensors, and on a TPU set a variable: both do nothing."""
+    is_in_use, make_scaler = package.utils.is_torch_xla_available, package.utils.get_grad_scaler
+
+    @functools.wraps(is_in_use)
+    def is_in_use_on_no_special_plugin(*args: Any, **kwargs: Any) -> bool:
+        return not any(_arguments(is_in_use, *args, **kwargs).values()) and is_in_use()
+
+    @functools.wraps(make_scaler)
+    def get_grad_scaler(distributed_type: Any = None, **options: Any) -> Any:
+        if distributed_type == "XLA":
+            return torch.amp.GradScaler("xla", **options)
+        return make_scaler(distributed_type, **options)
+
+    yield from guest.replace_everywhere(package, is_in_use, is_in_use_on_no_special_plugin)
+    yield from guest.replace_everywhere(package, make_scaler, get_grad_scaler)
+
+
 class _StateOfThisRank:
     """A class attribute that holds a dict for each rank."""
 

@@ -45,7 +45,8 @@ def compile_with_openxla_by_default(module: ModuleType) -> Edits:
 @patch("torch._subclasses.fake_tensor")
 def give_fake_tensors_an_index(fake: ModuleType) -> Edits:
     """Else one made on "xla" could not meet one on "xla:0". DTensor finds shapes with them too."""
-    is_indexed = fake._is_indexed_device_type
+    if (is_indexed := getattr(fake, "_is_indexed_device_type", None)) is None:  # Before torch 2.13.
+        return
     yield Replace(fake, "_is_indexed_device_type", lambda kind: kind == "xla" or is_indexed(kind))
 
 

@@ -1,6 +1,7 @@
 """Lightning and Fabric. Their XLA accelerator, "tpu", is there for a run that names it, and for
 no other: `accelerator="auto"` chooses what it did before this package was installed."""
 
+import contextlib
 import functools
 import io
 import os
@@ -107,14 +108,37 @@ def convert_to_true_precision(module: ModuleType) -> Edits:
         self.teardown()
 
     def convert_module(self: Any, model: torch.nn.Module) -> torch.nn.Module:
-        return model if self.precision == "32-true" else model.to(self._desired_dtype)
+        return model if self._desired_dtype == torch.float32 else model.to(self._desired_dtype)
 
     def convert_input(self: Any, data: Any) -> Any:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(self._desired_dtype) if tensor.is_floating_point() else tensor
 
-        return data if self.precision == "32-true" else tree_map_only(torch.Tensor, convert, data)
+        return (
+            data
+            if self._desired_dtype == torch.float32
+            else tree_map_only(torch.Tensor, convert, data)
+        )
 
     yield Replace(precision, "__init__", set_up_without_variables)
     yield Replace(precision, "convert_module", convert_module)
     yield Replace(precision, "convert_input", convert_input)
+
+
+@patch(*_in_both("plugins.precision.xla"))
+def mix_precision_in_bfloat16(module: ModuleType) -> Edits:
+    """It refuses `precision="bf16-mixed"`, although autocast works on the device."""
+    precision, set_up = module.XLAPrecision, module.XLAPrecision.__init__
+
+    @functools.wraps(set_up)
+    def set_up_mixed(self: Any, precision: str = "32-true", *args: Any, **kwargs: Any) -> None:
+        set_up(self, "32-true" if precision == "bf16-mixed" else precision, *args, **kwargs)
+        self.precision = precision
+
+    def forward_context(self: Any) -> contextlib.AbstractContextManager[object]:
+        if self.precision == "bf16-mixed":
+            return torch.autocast("xla", torch.bfloat16)
+        return contextlib.nullcontext()
+
+    yield Replace(precision, "__init__", set_up_mixed)
+    yield Replace(precision, "forward_context", forward_context)

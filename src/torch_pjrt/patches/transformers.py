@@ -1,11 +1,14 @@
 """Transformers and its Trainer."""
 
+import copy
 import functools
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from torch_pjrt import steps
+import torch
+
+from torch_pjrt import _C, steps
 from torch_pjrt.patches import guest
 from torch_pjrt.patches.registry import Edits, Replace, patch
 
@@ -109,3 +112,66 @@ def resume_checkpoints_of_other_devices(module: ModuleType) -> Edits:
                 raise
 
     yield Replace(module.Trainer, "_load_rng_state", load_rng_state)
+
+
+@patch("transformers.generation.utils")
+def generate_with_a_static_cache(module: ModuleType) -> Edits:
+    """Without the CPU's interpreter, a cache that grows would compile the model for each token."""
+    mixin = module.GenerationMixin
+    prepare_cache = mixin._prepare_cache_for_generation
+    prepare_inputs = mixin.prepare_inputs_for_generation
+    update = mixin._update_model_kwargs_for_generation
+
+    def compiles_all(model: Any) -> bool:
+        return model.device.type == "xla" and not _C.is_cpu()
+
+    @functools.wraps(prepare_cache)
+    def prepare_static_cache(
+        self: Any,
+        generation_config: Any,
+        model_kwargs: dict[str, Any],
+        generation_mode: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        is_free = generation_config.cache_implementation is None and not any(
+            isinstance(each, module.Cache) for each in model_kwargs.values()
+        )
+        suits = (
+            getattr(self, "_can_compile_fullgraph", False) and not generation_config.is_assistant
+        )
+        if (
+            is_free
+            and suits
+            and generation_mode in ("greedy_search", "sample")
+            and compiles_all(self)
+        ):
+            generation_config = copy.copy(generation_config)
+            generation_config.cache_implementation = "static"
+            generation_config.max_cache_len = (
+                1 << max(generation_config.max_length - 1, 255).bit_length()
+            )
+        return prepare_cache(
+            self, generation_config, model_kwargs, generation_mode, *args, **kwargs
+        )
+
+    # The tokens so far grow too, so these two give the model a program to itself.
+    @functools.wraps(prepare_inputs)
+    def prepare_inputs_apart(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = prepare_inputs(self, *args, **kwargs)
+        if compiles_all(self):
+            for name, each in inputs.items():
+                if isinstance(each, torch.Tensor) and each.untyped_storage().nbytes() > each.nbytes:
+                    inputs[name] = each.clone()
+            steps.end_step("generate prepared the model's inputs")
+        return inputs
+
+    @functools.wraps(update)
+    def update_apart(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if compiles_all(self):
+            steps.end_step("generate ran the model")
+        return update(self, *args, **kwargs)
+
+    yield Replace(mixin, "_prepare_cache_for_generation", prepare_static_cache)
+    yield Replace(mixin, "prepare_inputs_for_generation", prepare_inputs_apart)
+    yield Replace(mixin, "_update_model_kwargs_for_generation", update_apart)

@@ -49,6 +49,8 @@ class Description:
     compile_options: Mapping[str, settings.Option] = dataclasses.field(
         default_factory=lambda: _CPU_OPTIONS | _GPU_OPTIONS
     )
+    #: More of them, for while `torch.use_deterministic_algorithms` is on.
+    deterministic_options: Mapping[str, settings.Option] = dataclasses.field(default_factory=dict)
     #: About the most ops that are compiled together.
     stage_ops: int = 96
     missing_dtypes: tuple[torch.dtype, ...] = ()
@@ -92,12 +94,16 @@ def _cpu_environment(place: Place) -> dict[str, str]:
 
 
 def _cuda_options(place: Place) -> ClientOptions:
-    # By default the plugin takes three quarters of every GPU that it sees, at once.
-    options: ClientOptions = {"preallocate": False}
+    # By default the plugin takes three quarters of every GPU that it sees at once, and never more.
+    grows = not settings.client_options().get("preallocate")
+    options: ClientOptions = {"preallocate": False, "memory_fraction": 1.0} if grows else {}
     if place.is_alone:
         return options
     gpus = discovery.gpu_count()
     was_given_one = gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+    # A launcher may give each rank its own. One of ours, or torchrun, gives all the same list.
+    if was_given_one and place.local_count > 1 and discovery.gpus_present() == 1:
+        was_given_one = False
     if 0 < gpus <= place.local_index and not was_given_one:
         raise RuntimeError(
             f"local rank {place.local_index} needs a GPU of its own, but this host has {gpus}"
@@ -146,6 +152,7 @@ BUILT_IN = {
         _cuda_environment,
         joins_processes=True,
         compile_options=_GPU_OPTIONS,
+        deterministic_options={"xla_gpu_deterministic_ops": True},
         stage_ops=_ACCELERATOR_STAGE_OPS,
         advice=_cuda_advice,
     ),
@@ -156,7 +163,7 @@ BUILT_IN = {
         joins_processes=True,
         compile_options=_XLA_OPTIONS,
         stage_ops=_ACCELERATOR_STAGE_OPS,
-        missing_dtypes=(torch.float64, torch.complex128),
+        missing_dtypes=(torch.complex128,),
         advice=_tpu_advice,
     ),
     "LIBRARY": generic("LIBRARY", "PJRT_DEVICE=LIBRARY needs its file in PJRT_LIBRARY_PATH"),

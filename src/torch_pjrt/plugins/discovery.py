@@ -5,12 +5,14 @@ import importlib.util
 import itertools
 import os
 import re
+import subprocess
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
 _PACKAGES = ("jax_plugins", "xla_plugins")
 _DEVICE_FILES = Path("/dev")
+_WSL_SMI = Path("/usr/lib/wsl/lib/nvidia-smi")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 # Google's network and disk controllers have the same vendor.
@@ -57,8 +59,15 @@ def _entry_point_folders() -> Iterator[Path]:
                 yield from (folder.joinpath(*inner) for folder in _folders_of(top))
 
 
+def gpus_present() -> int:
+    if (_DEVICE_FILES / "dxg").exists() and _WSL_SMI.exists():  # WSL has no file for each.
+        listed = subprocess.run([_WSL_SMI, "-L"], capture_output=True, text=True, timeout=30)
+        return len(re.findall(r"^GPU \d", listed.stdout, re.MULTILINE))
+    return len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
+
+
 def gpu_count() -> int:
-    present = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
+    present = gpus_present()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
     # CUDA stops reading the list at its first bad entry.
@@ -68,9 +77,14 @@ def gpu_count() -> int:
 
 
 def tpu_chip_count() -> int:
-    count = 0
+    return len(tpu_chips())
+
+
+def tpu_chips() -> list[str]:
+    """Their PCI device ids."""
+    chips = []
     for device in _PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             if (device / "vendor").read_text().strip() == _GOOGLE:
-                count += (device / "device").read_text().strip() in _TPU_CHIPS
-    return count
+                chips.append((device / "device").read_text().strip())
+    return [chip for chip in chips if chip in _TPU_CHIPS]

@@ -8,6 +8,8 @@ from torch_pjrt.plugins import discovery
 from torch_pjrt.ranks import Place
 
 _FIRST_PORT = 8476
+# TPU7x, whose bounds have a fourth axis for the two cores of a chip.
+_TWO_CORES_IN_BOUNDS = "0x0076"
 # How a host's chips are wired, by their number.
 _CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 
@@ -34,9 +36,10 @@ def _for_one_chip(place: Place) -> dict[str, str]:
     host = settings.integer("TPU_WORKER_ID", least=0)
     first_task = place.index - place.local_index if host is None else host * place.local_count
     ports = range(_FIRST_PORT, _FIRST_PORT + place.local_count)
+    cores = _TWO_CORES_IN_BOUNDS in discovery.tpu_chips()
     return {
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-        "TPU_PROCESS_BOUNDS": ",".join(map(str, bounds)),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1,2" if cores else "1,1,1",
+        "TPU_PROCESS_BOUNDS": ",".join(map(str, [*bounds, 1] if cores else bounds)),
         "TPU_VISIBLE_CHIPS": str(place.local_index),
         "CLOUD_TPU_TASK_ID": str(first_task + place.local_index),
         "TPU_PROCESS_ADDRESSES": ",".join(f"{n.strip()}:{port}" for n in names for port in ports),

@@ -49,7 +49,7 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
 
 
 def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
-    """The text, encoded: MLIR's parser takes either, and there is no MLIR here to convert it."""
+    """The text, encoded: MLIR's parser takes either."""
     return get_stablehlo(tensors).encode()
 
 

@@ -1,0 +1,104 @@
+"""Times training steps on the xla device beside PyTorch's own CUDA, eager and under Inductor.
+
+    python benchmarks/accelerator.py decoder   # or resnet50
+
+Each mode has a process of its own, so that it has the whole GPU. Nothing is downloaded.
+`--peer cpu --small` tries this script where there is no GPU.
+"""
+
+import argparse
+import math
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+from models import Residual, Task, decoder
+from torch import nn
+from trainer import loss_of
+
+import torch_pjrt
+
+STEPS_IN_ROUND, ROUNDS = 5, 5
+
+
+class Timing(NamedTuple):
+    first_steps: float
+    step: float
+    loss: float
+
+
+def resnet50(batch: int, side: int) -> Task:
+    def normed(before: int, after: int, size: int, stride: int = 1) -> nn.Module:
+        convolution = nn.Conv2d(before, after, size, stride, size // 2, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+    layers, before = [normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride, after = 2 if block == 0 and width != 64 else 1, 4 * width
+            inner = normed(before, width, 1), nn.ReLU(), normed(width, width, 3, stride), nn.ReLU()
+            shortcut = normed(before, after, 1, stride) if block == 0 else None
+            layers += [Residual(*inner, normed(width, after, 1), shortcut=shortcut), nn.ReLU()]
+            before = after
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, 1000))
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+    return Task(model, images, labels, lambda weights: torch.optim.SGD(weights, 1e-4, 0.9))
+
+
+def task_named(name: str, is_small: bool) -> Task:
+    if name == "resnet50":
+        return resnet50(4, 32) if is_small else resnet50(128, 224)
+    return decoder((2, 64), 99, 32, 2, 1) if is_small else decoder((8, 1024), 50304, 768, 12, 12)
+
+
+def measure(name: str, is_small: bool, device: str, is_compiled: bool) -> Timing:
+    torch.manual_seed(0)
+    task = task_named(name, is_small)
+    model, inputs, targets = task.model.to(device), task.inputs.to(device), task.targets.to(device)
+    assert task.optimizer is not None
+    optimizer = task.optimizer(model.parameters())
+    forward = torch.compile(loss_of) if is_compiled else loss_of
+
+    def run_round() -> tuple[float, float]:
+        start = time.perf_counter()
+        for _ in range(STEPS_IN_ROUND):
+            with torch.autocast(device, torch.bfloat16):
+                loss = forward(model, inputs, targets)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if device == "xla":
+                torch_pjrt.sync()
+        value = loss.item()
+        return time.perf_counter() - start, value
+
+    first, loss = run_round()
+    step = statistics.median(run_round()[0] for _ in range(ROUNDS)) / STEPS_IN_ROUND
+    return Timing(first, step, loss)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["decoder", "resnet50"])
+    parser.add_argument("--peer", default="cuda")
+    parser.add_argument("--small", action="store_true")
+    given = parser.parse_args()
+    modes = {"eager": (given.peer, False), "xla": ("xla", False), "Inductor": (given.peer, True)}
+    print(f"| {given.model} | First {STEPS_IN_ROUND} steps, s | Step, ms | Speed | Loss |")
+    print("|---|--:|--:|--:|--:|")
+    timings: list[Timing] = []
+    for mode, how in modes.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            timings.append(process.submit(measure, given.model, given.small, *how).result())
+        first, step, loss = timings[-1]
+        speed = timings[0].step / step
+        print(f"| {mode} | {first:.1f} | {1e3 * step:.1f} | {speed:.2f} | {loss:.3f} |", flush=True)
+    if not all(math.isclose(each.loss, timings[0].loss, rel_tol=0.05) for each in timings):
+        raise SystemExit("The losses differ, so these times are not to be believed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+// cuDNN's fused attention, through XLA's custom calls. Their form is no stable interface, and what
+// cuDNN accepts depends on the GPU. So it is used only where it has passed a check on the device.
+#include <iomanip>
+
+#include "base/text.h"
+#include "ops/attention_forms.h"
+#include "ops/common.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+// The axes that one of attention's products sums over. Its batch axes are the first two.
+struct Contraction {
+  const char* name;
+  int left;
+  int right;
+};
+
+std::string cudnn_config(const Attention& attention, const std::vector<Contraction>& products) {
+  const Dims scores = replaced(attention.query.dims(), kFeature, {attention.key.dim(kPosition)});
+  const std::string numbers = join(products, ", ", [](const Contraction& each) {
+    return str_cat('"', each.name, R"(_dot_dimension_numbers": {"lhs_contracting_dimensions": [)",
+                   each.left, R"(], "rhs_contracting_dimensions": [)", each.right,
+                   R"(], "lhs_batch_dimensions": [0, 1], "rhs_batch_dimensions": [0, 1]})");
+  });
+  return str_cat(
+      R"({"cudnn_fmha_backend_config": {"algorithm": {"algo_id": 0, "math_type": "TENSOR_OP_MATH", )",
+      R"("tuning_knobs": {"17": 1, "24": 0}, "is_cudnn_frontend": true, "workspace_size": 0}, )",
+      R"("is_flash_attention": true, "max_seg_per_batch": 1, "fmha_scale": )",
+      std::setprecision(17), attention.scale, R"(, "mask_type": ")",
+      attention.is_causal ? "CAUSAL" : "NO_MASK",
+      R"(", "intermediate_tensor_shape": {"element_type": ")",
+      attention.query.dtype() == DType::kBF16 ? "BF16" : "F16", R"(", "dimensions": [)",
+      join(scores), R"(], "layout": {"minor_to_major": [3, 2, 1, 0]}}, )", numbers, "}}");
+}
+
+// XLA sets its size.
+Type cudnn_workspace() { return {DType::kU8, {0}}; }
+
+// A function that runs both forms on random numbers, for one sample, and says whether they agree.
+std::string comparison_with_loop(const Attention& like) {
+  constexpr double kTolerance = 0.03;
+  hlo::Builder builder(like.query.builder().target);
+  int64_t seed = 0;
+  const auto sample = [&](Op shaped) {
+    const Dims dims = replaced(shaped.dims(), 0, {1});
+    const Op unit = uniform_at(builder.integer(++seed << 40, DType::kU64),
+                               positions(builder, {product(dims)}, 0, DType::kU64));
+    // With this spread the softmax is neither flat nor all on one key.
+    return convert(reshape(unit * 4 - 2, dims), shaped.dtype());
+  };
+  const Attention attention{sample(like.query), sample(like.key), sample(like.value), {},
+                            like.scale,         like.is_causal};
+  Ops expected = attend_in_blocks(attention);
+  Ops found = attend_by_cudnn(attention);
+  const Attended attended{expected[0], reshape(expected[1], found[1].dims()), sample(like.query)};
+  for (Op gradient : gradients_in_blocks(attention, attended)) expected.push_back(gradient);
+  for (Op gradient : gradients_by_cudnn(attention, attended)) found.push_back(gradient);
+  Op differs = builder.integer(0, DType::kBool);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const Op right = flatten(convert(expected[i], DType::kF32));
+    const Op error = abs(flatten(convert(found[i], DType::kF32)) - right);
+    differs = differs | any_of(~(error <= kTolerance * reduce_max(abs(right), {0})));
+  }
+  return builder.finish({~differs});
+}
+
+}  // namespace
+
+bool suits_cudnn(const Attention& attention) {
+  const auto& passes = attention.query.builder().target.passes_cudnn_check;
+  const int64_t features = attention.query.dim(kFeature);
+  // Shorter sequences gain little, and would each cost a check.
+  constexpr int64_t kFewestQueries = 64;
+  return passes && is_half(attention.query.dtype()) && !attention.mask && !attention.random_key &&
+         features % 8 == 0 && features <= 256 && attention.value.dim(kFeature) == features &&
+         attention.query.dim(kPosition) >= kFewestQueries &&
+         passes(comparison_with_loop(attention));
+}
+
+Ops attend_by_cudnn(const Attention& attention) {
+  const Op query = attention.query;
+  Ops results = hlo::custom_call_with_text(
+      "__cudnn$fmhaSoftmax", {query, attention.key, attention.value},
+      {query.type(), {DType::kF32, pick(query.dims(), range(0, kFeature))}, cudnn_workspace()},
+      cudnn_config(attention, {{"bmm1", 3, 3}, {"bmm2", 3, 2}}));
+  results.pop_back();
+  return results;
+}
+
+Ops gradients_by_cudnn(const Attention& attention, const Attended& attended) {
+  Ops results = hlo::custom_call_with_text(
+      "__cudnn$fmhaSoftmaxBackward",
+      {attention.query, attention.key, attention.value, attended.logsumexp, attended.grad,
+       attended.out},
+      {attention.query.type(), attention.key.type(), attention.value.type(), cudnn_workspace()},
+      cudnn_config(attention, {{"bmm1_grad_gemm1", 2, 2},
+                               {"bmm1_grad_gemm2", 3, 2},
+                               {"bmm2_grad_gemm1", 2, 2},
+                               {"bmm2_grad_gemm2", 3, 3}}));
+  results.pop_back();
+  return results;
+}
+
+}  // namespace torch_pjrt::ops
