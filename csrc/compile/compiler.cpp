@@ -23,18 +23,21 @@ pjrt::Executable load(const pjrt::Client& client, const DiskCache& cache, const 
 
 }  // namespace
 
-Compiler::Compiled Compiler::compile(const std::string& stablehlo) const {
+Compiler::Compiled Compiler::compile(const std::string& stablehlo, bool is_partitioned) const {
+  const Dims ids = is_partitioned ? devices.ids() : Dims{client.id()};
+  const auto partitioning = is_partitioned ? std::optional(pjrt::Partitioning()) : std::nullopt;
   std::string key;
   if (disk_cache) {
     const pjrt::Description device = client.describe();
     key = str_cat(device.kind, ' ', device.platform_version, '\n',
-                  pjrt::encode_compile_options(options.overrides, {client.id()}), '\n', stablehlo);
+                  pjrt::encode_compile_options(options.overrides, ids, partitioning), '\n',
+                  stablehlo);
     pjrt::Executable loaded = load(client, *disk_cache, key);
     ++counter(loaded ? "PersistentCacheHit" : "PersistentCacheMiss");
     if (loaded) return {std::move(loaded), true};
   }
   const ScopedSpan span(Row::kDevice, "compile");
-  pjrt::Executable executable = client.compile(stablehlo, options.overrides);
+  pjrt::Executable executable = client.compile_for(ids, stablehlo, options.overrides, partitioning);
   try {
     if (disk_cache && !disk_cache->read_only) disk_cache->store(key, client.serialize(executable));
   } catch (const std::exception& error) {

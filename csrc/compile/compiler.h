@@ -5,7 +5,7 @@
 
 #include "compile/disk_cache.h"
 #include "compile/options.h"
-#include "pjrt/client.h"
+#include "pjrt/device_group.h"
 
 namespace torch_pjrt::compile {
 
@@ -14,11 +14,13 @@ struct Compiler {
     pjrt::Executable executable;
     bool is_from_disk;
   };
-  Compiled compile(const std::string& stablehlo) const;
+  Compiled compile(const std::string& stablehlo, bool is_partitioned = false) const;
 
   const pjrt::Client& client;
   CompileOptions options;
   std::optional<DiskCache> disk_cache;
+  // All the process's devices. Only the first has partitioned programs.
+  pjrt::DeviceGroup devices;
 };
 
 }  // namespace torch_pjrt::compile

@@ -31,7 +31,8 @@ std::vector<Executables::Shared> Executables::find_or_compile(
     const std::vector<ProgramText>& texts) {
   const CompilingScope compiling;
   const auto compile = [&](const std::string& text) {
-    return std::make_shared<const Compiler::Compiled>(compiler_.compile(text));
+    return std::make_shared<const Compiler::Compiled>(
+        compiler_.compile(text, texts[0].is_partitioned));
   };
   const auto is_given = [](const ProgramText& text) { return !text.stablehlo.empty(); };
   if (texts.size() == 1 && is_given(texts[0])) return {compile(texts[0].stablehlo)};

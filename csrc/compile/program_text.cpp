@@ -24,20 +24,24 @@ hlo::Ops unpacked(hlo::Builder& builder, const std::vector<DType>& dtypes, size_
 
 }  // namespace
 
+hlo::Ops add_parameters(hlo::Builder& builder, const ir::Computation& computation,
+                        size_t packed_count) {
+  if (packed_count != 0 && !computation.parameters.empty())
+    return unpacked(builder, computation.parameters, packed_count);
+  hlo::Ops numbers;
+  for (DType dtype : computation.parameters) numbers.push_back(builder.parameter({dtype, {}}));
+  return numbers;
+}
+
 ProgramText write_program(const ir::Computation& computation, const CompileOptions& options,
                           size_t packed_count) {
   ir::LoweringContext context(computation.suited(options.target));
   context.source_lines = options.source_lines;
   hlo::Builder& builder = context.builder;
   hlo::Ops arrays;
-  for (const auto& [type, donated_to] : computation.inputs)
-    arrays.push_back(builder.parameter(type, donated_to));
-  hlo::Ops numbers;
-  if (packed_count != 0 && !computation.parameters.empty()) {
-    numbers = unpacked(builder, computation.parameters, packed_count);
-  } else {
-    for (DType dtype : computation.parameters) numbers.push_back(builder.parameter({dtype, {}}));
-  }
+  for (const ir::Computation::Input& input : computation.inputs)
+    arrays.push_back(builder.parameter(input.type, input.donated_to));
+  const hlo::Ops numbers = add_parameters(builder, computation, packed_count);
   hlo::Ops results = computation.lower(context, arrays, numbers);
   for (size_t i = 0; i < results.size(); ++i)
     results[i] = reshape(results[i], computation.outputs[i].type.dims);

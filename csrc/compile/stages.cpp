@@ -76,7 +76,7 @@ class Division {
       : whole_(std::move(whole)), boundaries_(std::move(boundaries)) {
     for (size_t i = 0; i < whole_.inputs.size(); ++i)
       add_slot(~static_cast<Ref>(i), whole_.inputs[i].type);
-    for (const auto& [ref, type] : whole_.outputs) add_slot(ref, type);
+    for (const Computation::Output& output : whole_.outputs) add_slot(output.ref, output.type);
     for (size_t i = 0; i < graph_.nodes.size(); ++i) {
       for (Ref ref : graph_.operands_of(graph_.nodes[i])) {
         last_reader_[ref] = i;
@@ -97,6 +97,9 @@ class Division {
       all.stages.push_back(stage_between(i == 0 ? 0 : boundaries_[i - 1], boundaries_[i]));
       for (size_t slot : all.stages[i].reads) last_stage[slot] = i;
     }
+    all.slot_types = types_;
+    all.slot_refs.resize(types_.size());
+    for (const auto& [ref, slot] : slots_) all.slot_refs[slot] = ref;
     for (size_t slot = 0; slot < types_.size(); ++slot) {
       all.slot_bytes.push_back(types_[slot].bytes());
       if (const std::optional<size_t> last = last_stage[slot]; last && !is_output(slot))
@@ -165,7 +168,7 @@ class Division {
   // Inputs and parameters are numbered as they are met, so that equal stages have equal texts.
   Stage stage_between(size_t begin, size_t end) const {
     const Ref first = graph_.nodes[begin].first_result;
-    Stage stage;
+    Stage stage{.first_node = begin};
     Computation& part = stage.computation;
     std::map<Ref, Ref> inputs;
     const auto renamed = [&](Ref ref) {
@@ -260,6 +263,11 @@ Stages divide_into_stages(const Computation& whole, const CompileOptions& option
   const size_t count = inlined.graph.nodes.size();
   // One that is only a little too long would gain nothing.
   if (may_stay_whole && count - count / 3 <= options.longest_stage) return as_one_stage(whole);
+  return divide_inlined(std::move(inlined), options);
+}
+
+Stages divide_inlined(Computation inlined, const CompileOptions& options) {
+  const bool parts_updates = options.target.cpu_kernels || options.target.has_shard_kernels;
   std::vector<size_t> boundaries = choose_boundaries(
       inlined.graph, options.longest_stage, parts_updates ? end_of_old_readers(inlined) : 0);
   return Division(std::move(inlined), std::move(boundaries)).stages();

@@ -3,6 +3,8 @@
 // first the computation's inputs, then its outputs, then the arrays in between.
 #pragma once
 
+#include <map>
+
 #include "compile/options.h"
 #include "ir/computation.h"
 
@@ -20,6 +22,11 @@ struct Stage {
   // The slots whose buffers it takes over, and those that no later stage needs.
   std::vector<size_t> donated;
   std::vector<size_t> finished;
+  // The position of its first node in the whole.
+  size_t first_node = 0;
+  // In a partitioned program: what the partitioner is expected to make of some nodes' operands,
+  // and then of their first results, as each is before it is rearranged.
+  std::map<size_t, std::vector<ShardedShape>> expectations;
 };
 
 struct MemoryNeed {
@@ -34,10 +41,15 @@ struct Stages {
 
   std::vector<Stage> stages;
   std::vector<int64_t> slot_bytes;
+  // The value of the whole in each slot, and its type. Not for a program that stayed whole.
+  std::vector<ir::Ref> slot_refs;
+  std::vector<Type> slot_types;
   // The slots from here on are neither inputs nor outputs.
   size_t first_between = 0;
 };
 
 Stages divide_into_stages(const ir::Computation& whole, const CompileOptions& options);
+// For a computation that is inlined already. The stages' nodes are its own, in order.
+Stages divide_inlined(ir::Computation inlined, const CompileOptions& options);
 
 }  // namespace torch_pjrt::compile

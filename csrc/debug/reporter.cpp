@@ -88,6 +88,31 @@ std::vector<Finding> overwritten_but_not_donated(const Cut& cut) {
   return findings;
 }
 
+// Those of one line and shape are told together.
+std::vector<Finding> whole_arrays_of(const runtime::CompiledCode& code) {
+  using Arrays = std::vector<runtime::CompiledCode::WholeArray>;
+  std::vector<Finding> findings;
+  const auto add = [&](const char* kind, const Arrays& arrays, const char* verb) {
+    std::map<std::tuple<int64_t, Dims, std::string, const Site*>, int64_t> counts;
+    for (const auto& [dims, op, site] : arrays) ++counts[{-product(dims), dims, op, site}];
+    for (const auto& [array, count] : counts) {
+      const auto& [size, dims, op, site] = array;
+      findings.push_back(
+          {kind,
+           str_cat(counted(count, "array"), " of [", join(dims), "], ",
+                   op.empty() ? "from before the program, first read" : verb + op, at_site(site)),
+           site});
+    }
+  };
+  add("replicated", code.replicated_arrays(), "made by ");
+  try {
+    add("gathered", code.gathered_arrays(), "for ");
+  } catch (const pjrt::Error& error) {
+    warn_once("gathers", str_cat("explain() cannot list gathers with this plugin: ", error.what()));
+  }
+  return findings;
+}
+
 std::string title_of(const Cut& cut, const Program* program) {
   const std::string name = program != nullptr ? str_cat("program ", program->number())
                                               : "a program that failed to compile";
@@ -145,6 +170,9 @@ void Reporter::on_program(const Cut& cut, const Program* program,
     std::vector<Finding> findings = {{"cut", title_of(cut, program), cut.cause.site}};
     if (compilation) findings.push_back(*compilation);
     findings.insert(findings.end(), not_donated_.begin(), not_donated_.end());
+    if (program != nullptr && program->code() != nullptr &&
+        (compilation || Listener<Finding>::any()))
+      std::ranges::move(whole_arrays_of(*program->code()), std::back_inserter(findings));
     publish(findings, !compilation && is_reused);
   }
   if (settings_.graph_file.empty()) return;

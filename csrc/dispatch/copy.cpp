@@ -10,6 +10,7 @@
 #include "dispatch/sequences.h"
 #include "runtime/runtime.h"
 #include "tensor/errors.h"
+#include "tensor/float8.h"
 #include "tensor/guard.h"
 #include "tensor/tensor.h"
 #include "tensor/transfer.h"
@@ -60,6 +61,14 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   if (from._is_zerotensor()) return to.zero_();
   if (to.is_same(from) || to.is_meta()) return to;
   if (!to.is_xla()) return to.copy_(tensor::to_host(from));
+  if (from.is_xla() && tensor::is_float8(to)) {
+    const at::Tensor bytes = from.dtype() == to.dtype()
+                                 ? tensor::retyped(from, at::kByte)
+                                 : tensor::float8_bytes_for(from, to.scalar_type());
+    tensor::retyped(to, at::kByte).copy_(bytes);
+    return to;
+  }
+  if (from.is_xla() && tensor::is_float8(from)) return copy(to, tensor::decode_float8(from), false);
   if (from.is_xla() && from.device() != to.device()) return copy(to, brought_here(from), false);
   if (from.is_xla() && can_share(to, from)) {
     runtime.tape().share(tensor::storage_of(to), tensor::storage_of(from));

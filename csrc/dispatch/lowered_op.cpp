@@ -16,6 +16,7 @@
 #include "dispatch/sequences.h"
 #include "runtime/runtime.h"
 #include "tensor/errors.h"
+#include "tensor/float8.h"
 #include "tensor/generator.h"
 #include "tensor/guard.h"
 #include "tensor/tensor.h"
@@ -160,6 +161,9 @@ void LoweredOp::record(torch::jit::Stack& stack) {
     arguments.scalars.clear();
   }
   const std::shared_ptr<const CallPlan> plan = plans_.find_or_make(signature, [&] {
+    if (std::ranges::any_of(arguments.tensors,
+                            [](const at::Tensor* each) { return tensor::is_float8(*each); }))
+      return std::make_shared<const CallPlan>(CallPlan{.runs_on_cpu = true});
     return std::make_shared<const CallPlan>(
         lowering_ != nullptr ? plan_lowering(op_, out_form_, *lowering_, roles_, values, arguments)
                              : plan_decomposition(op_, values));

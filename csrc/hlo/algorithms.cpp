@@ -14,6 +14,10 @@ std::vector<Type> types_of(const Ops& values) {
   return types;
 }
 
+Op word(Op like, uint64_t bits) {
+  return like.builder().integer(static_cast<int64_t>(bits), DType::kU64);
+}
+
 const char* truth(bool value) { return value ? "true" : "false"; }
 
 // XLA expands calls of these names itself, on every backend.
@@ -129,6 +133,15 @@ Op map_in_blocks(const Ops& arrays, int64_t axis, int64_t rows, const Type& resu
     return Ops{dynamic_update_slice(state[0], function(slices), starts_in(state[0]))};
   };
   return for_loop(builder.integer((all + rows - 1) / rows), {full(builder, result, 0)}, step)[0];
+}
+
+Op split_mix_skipped(Op key, Op count) { return key + count * word(key, 0x9e3779b97f4a7c15); }
+
+Op split_mix(Op key, Op places) {
+  Op x = split_mix_skipped(key, places);
+  x = (x ^ shift_right(x, 30)) * word(key, 0xbf58476d1ce4e5b9);
+  x = (x ^ shift_right(x, 27)) * word(key, 0x94d049bb133111eb);
+  return x ^ shift_right(x, 31);
 }
 
 Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes) {

@@ -16,6 +16,11 @@ Ops for_loop(Op count, const Ops& state, const std::function<Ops(Op, const Ops&)
 Op map_in_blocks(const Ops& arrays, int64_t axis, int64_t rows, const Type& result,
                  const std::function<Op(const Ops&)>& function);
 
+// Outputs `places` of SplitMix64 started from `key`. Both are uint64.
+Op split_mix(Op key, Op places);
+// The key whose stream starts `count` places later.
+Op split_mix_skipped(Op key, Op count);
+
 // Stable. Sorts every array by the first.
 Ops sort(const Ops& arrays, int64_t axis, const Combine& precedes);
 // Along the last axis, in the total order of floats: the values, and their int32 positions.

@@ -1,6 +1,7 @@
 #include "hlo/arrays.h"
 
 #include <algorithm>
+#include <cmath>
 #include <array>
 #include <stdexcept>
 
@@ -209,6 +210,9 @@ Op gather(Op x, Op indices) {
 
 Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
+  // The partitioner pads uneven indices with an int32, and aborts if they have another type.
+  if (x.builder().target.partitions != 0 && std::ranges::max(x.dims()) <= INT32_MAX)
+    indices = convert(indices, DType::kI32);
   const int64_t batch = indices.rank() - 1;
   const std::string leading = join(range(0, indices.dim(-1)));
   return x.builder().emit(
@@ -223,6 +227,18 @@ Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
 Ops reduce(const Ops& arrays, const Ops& identities, const Dims& axes, const CombineMany& combine) {
   if (axes.empty()) return arrays;
   const Dims dims = pick(arrays[0].dims(), other_axes(arrays[0].rank(), axes));
+  if (arrays[0].builder().target.partitions != 0) {
+    const std::vector<Dims> groups = unmerged_sizes(arrays[0]);
+    if (const Dims parts = concatenated(groups); parts != arrays[0].dims()) {
+      Ops each = arrays;
+      for (Op& x : each) x = reshape(x, parts);
+      each = emit_reduction("stablehlo.reduce", each, identities,
+                            pick(parts, other_axes(std::ssize(parts), parts_of(groups, axes))),
+                            "dimensions = " + array_attribute(parts_of(groups, axes)), combine);
+      for (Op& x : each) x = reshape(x, dims);
+      return each;
+    }
+  }
   return emit_reduction("stablehlo.reduce", arrays, identities, dims,
                         "dimensions = " + array_attribute(axes), combine);
 }
@@ -236,12 +252,22 @@ Op reduce_sum(Op x, const Dims& axes) {
   return hlo::reduce(x, x.builder().real(0, x.dtype()), axes, std::plus<>());
 }
 
+namespace {
+
+// The CPU plugin's all-reduce drops a NaN, or keeps it, by the order in which devices arrive.
+Op keeping_nan(Op extreme, Op x, const Dims& axes) {
+  if (x.builder().target.partitions == 0 || !is_float(x.dtype()) || axes.empty()) return extreme;
+  return select(reduce_max(ne(x, x), axes), x.builder().real(NAN, x.dtype()), extreme);
+}
+
+}  // namespace
+
 Op reduce_max(Op x, const Dims& axes) {
-  return hlo::reduce(x, lowest(x.builder(), x.dtype()), axes, maximum);
+  return keeping_nan(hlo::reduce(x, lowest(x.builder(), x.dtype()), axes, maximum), x, axes);
 }
 
 Op reduce_min(Op x, const Dims& axes) {
-  return hlo::reduce(x, highest(x.builder(), x.dtype()), axes, minimum);
+  return keeping_nan(hlo::reduce(x, highest(x.builder(), x.dtype()), axes, minimum), x, axes);
 }
 
 Op keep_axes(Op reduced, const Dims& axes) {

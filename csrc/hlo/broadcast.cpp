@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "base/text.h"
+#include "hlo/reshape.h"
 
 namespace torch_pjrt::hlo {
 
@@ -27,6 +28,18 @@ Op broadcast_in_dim(Op x, const Dims& dims, const Dims& axes) {
     if (axes.at(axis) < 0 || (x.dim(axis) != 1 && x.dim(axis) != dims.at(axes[axis]))) {
       throw std::invalid_argument(
           str_cat("cannot broadcast [", join(x.dims()), "] to [", join(dims), "]"));
+    }
+  }
+  if (x.builder().target.partitions != 0 && std::ranges::is_sorted(axes)) {
+    const std::vector<Dims> own = unmerged_sizes(x);
+    if (const Dims parts = concatenated(own); parts != x.dims()) {
+      std::vector<Dims> groups;
+      for (int64_t size : dims) groups.push_back({size});
+      for (int64_t axis = 0; axis < x.rank(); ++axis) {
+        if (x.dim(axis) != 1) groups[axes[axis]] = own[axis];
+      }
+      return reshape(
+          broadcast_in_dim(reshape(x, parts), concatenated(groups), parts_of(groups, axes)), dims);
     }
   }
   const Op result = x.builder().emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "hlo/partitioning.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -78,6 +79,8 @@ bool Op::is_constant() const { return builder().definitions_[id_].is_constant; }
 
 Origin& Op::origin() const { return builder().definitions_[id_].origin; }
 
+std::optional<Sharding>& Op::noted_sharding() const { return builder().definitions_[id_].sharding; }
+
 bool& Op::is_linear() const { return builder().definitions_[id_].is_linear; }
 
 DType Builder::narrowed(DType dtype) const {
@@ -90,11 +93,19 @@ Op Builder::define(const Type& type) {
   return {this, definitions_.size() - 1};
 }
 
-Op Builder::parameter(const Type& type, std::optional<size_t> donated_to) {
+Op Builder::parameter(const Type& type, std::optional<size_t> donated_to,
+                      const Sharding* sharding) {
   const Op op = define(type);
   op.is_linear() = true;
   parameters_.push_back(declaration_of(op));
-  if (donated_to) parameters_.back() += str_cat(" {tf.aliasing_output = ", *donated_to, " : i32}");
+  std::vector<std::string> attributes;
+  if (donated_to) attributes.push_back(str_cat("tf.aliasing_output = ", *donated_to, " : i32"));
+  if (sharding != nullptr) {
+    attributes.push_back(sharding_attribute(*sharding));
+    op.noted_sharding() = *sharding;
+  }
+  if (!attributes.empty())
+    parameters_.back() += " {" + join(attributes, ", ", std::identity()) + '}';
   return op;
 }
 
@@ -138,7 +149,20 @@ Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::ve
                        std::string_view attributes, std::string_view regions) {
   Ops defined;
   const bool is_constant =
-      name != "stablehlo.optimization_barrier" && std::ranges::all_of(operands, &Op::is_constant);
+      name != "stablehlo.optimization_barrier" && std::ranges::all_of(operands, &Op::is_constant) &&
+      attributes.find("mhlo.sharding") == std::string_view::npos;
+  // XLA merges equal constants, and one that became manual would make its other users so.
+  const bool is_manual = is_in_manual_region && !is_in_closed_region_ &&
+ (!is_constant || name == "stablehlo.while" || name == "stablehlo.return");
+  if (is_manual && std::ranges::any_of(operands, &Op::is_constant)) {
+    Ops shards = operands;
+    is_in_manual_region = false;
+    for (Op& each : shards) {
+      if (each.is_constant()) each = to_shard(each, {});
+    }
+    is_in_manual_region = true;
+    return emit_many(name, shards, results, attributes, regions);
+  }
   for (const Type& type : results) {
     defined.push_back(define(type));
     definitions_.back().is_constant = is_constant;
@@ -164,16 +188,19 @@ std::string Builder::region(const std::vector<Type>& parameters,
   for (const Type& type : parameters) arguments.push_back(define(type));
   std::string outer = std::exchange(body_, "");
   const bool was_closed = std::exchange(is_in_closed_region_, is_in_closed_region_ || !is_loop);
+  const bool was_in_users_loop = std::exchange(is_in_users_loop, false);
   ++region_depth_;
   emit_many("stablehlo.return", body(arguments), {});
   --region_depth_;
+  is_in_users_loop = was_in_users_loop;
   is_in_closed_region_ = was_closed;
   const std::string inner = std::exchange(body_, std::move(outer));
   return "{\n    ^body(" + join(arguments, ", ", declaration_of) + "):\n" + inner + "    }";
 }
 
 Op Builder::unknown_zero(DType dtype) {
-  if (!target.is_xla_cpu || is_in_closed_region_) return {};
+  // The partitioner cannot give one value to ops inside a manual region and outside.
+  if (!target.is_xla_cpu || is_in_closed_region_ || is_in_manual_region) return {};
   Op& zero = unknown_zeros_[dtype];
   if (!zero) {
     body_.swap(prologue_);
@@ -189,11 +216,19 @@ void Builder::locate(std::string_view op, std::string_view file, int line) {
   location_ = str_cat(" loc(", string_literal(op), place, ')');
 }
 
-std::string Builder::finish(const Ops& results) const {
+std::string Builder::finish(const Ops& results, const std::vector<Sharding>& shardings) const {
+  const std::string declared = join(range(0, std::ssize(results)), ", ", [&](int64_t i) {
+    return text_of(results[i].type()) +
+           (shardings.empty() ? "" : " {" + sharding_attribute(shardings[i]) + '}');
+  });
   return str_cat("module @torch_pjrt {\n  func.func @main(",
-                 join(parameters_, ", ", std::identity()), ") -> (", spelled_types(results),
-                 ") {\n", prologue_, body_, "    \"func.return\"(", names_of(results), ") : (",
-                 spelled_types(results), ") -> ()\n  }\n}\n");
+                 join(parameters_, ", ", std::identity()), ") -> (", declared, ") {\n", prologue_,
+                 body_, "    \"func.return\"(", names_of(results), ") : (", spelled_types(results),
+                 ") -> ()\n  }\n", join(functions_, "", std::identity()), "}\n");
+}
+
+std::string sharding_attribute(const Sharding& sharding) {
+  return "mhlo.sharding = " + string_literal(sharding.text());
 }
 
 std::string array_attribute(const Dims& values) {

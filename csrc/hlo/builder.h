@@ -6,9 +6,11 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "base/sharding.h"
 #include "base/type.h"
 #include "hlo/target.h"
 
@@ -39,6 +41,8 @@ class Op {
   Origin& origin() const;
   // Whether its element `i` is worked out from element `i` of stored arrays, whatever its shape.
   bool& is_linear() const;
+  // How the partitioner is expected to divide it, if that has been noted on this very value.
+  std::optional<Sharding>& noted_sharding() const;
   std::string name() const { return '%' + std::to_string(id_); }
 
  private:
@@ -66,7 +70,9 @@ class Builder {
   DType narrowed(DType dtype) const;
 
   // With `donated_to`, that result is written into this parameter's buffer.
-  Op parameter(const Type& type, std::optional<size_t> donated_to = std::nullopt);
+  Op parameter(const Type& type, std::optional<size_t> donated_to = std::nullopt,
+               const Sharding* sharding = nullptr);
+  size_t parameter_count() const { return parameters_.size(); }
   Op integer(int64_t value, DType dtype = DType::kI64);
   Op real(double value, DType dtype);
   Op integers(const Dims& values);
@@ -88,9 +94,17 @@ class Builder {
   // What is emitted from now on is marked as part of this op, and of this line if it is known.
   void locate(std::string_view op, std::string_view file, int line);
 
-  std::string finish(const Ops& results) const;
+  // Functions, as text, that an op of this one refers to. The same text is added once.
+  void add_functions(const std::string& text) { functions_.insert(text); }
+  // `shardings` is empty, or has one for each result.
+  std::string finish(const Ops& results, const std::vector<Sharding>& shardings = {}) const;
 
-  const Target target;
+  Target target;
+  // Whether the ops that are written now are of a user's manual region, or of a user's loop.
+  bool is_in_manual_region = false;
+  bool is_in_users_loop = false;
+  // How the partitioner is expected to divide the first result of the node that is being written.
+  std::optional<ShardedShape> planned_result;
   // For the products that are written from now on.
   Precision precision = Precision::kHighest;
   // Whether a lowering has said that float32 will not do.
@@ -106,6 +120,7 @@ class Builder {
     bool is_linear = false;
     std::optional<int64_t> integer;
     Origin origin;
+    std::optional<Sharding> sharding;
   };
 
   Op define(const Type& type);
@@ -115,6 +130,7 @@ class Builder {
   std::vector<std::string> parameters_;
   std::string prologue_;  // What every region can use.
   std::string body_;
+  std::set<std::string> functions_;
   std::map<DType, Op> unknown_zeros_;
   int region_depth_ = 0;
   bool is_in_closed_region_ = false;
@@ -123,6 +139,7 @@ class Builder {
 
 // "array<i64: 1, 2>".
 std::string array_attribute(const Dims& values);
+std::string sharding_attribute(const Sharding& sharding);
 // In quotes, with escapes.
 std::string string_literal(std::string_view text);
 

@@ -35,7 +35,8 @@ Op unknown_to_llvm(Op x) {
 }
 
 Op materialized(Op x) {
-  if (!x.builder().target.is_xla_cpu || x.builder().is_in_region()) return x;
+  const Builder& builder = x.builder();
+  if (!builder.target.is_xla_cpu || (builder.is_in_region() && !builder.is_in_users_loop)) return x;
   const Op stored = x.builder().emit("stablehlo.optimization_barrier", {x}, x.type());
   stored.is_linear() = true;
   return stored;

@@ -37,6 +37,18 @@ bool suit(const Ops& operands, const Dims& dims) {
       operands, [&](Op x) { return x.is_linear() || before_reshape(x).dim(-1) == dims.back(); });
 }
 
+// For the partitioner: each axis in as many parts as any operand had it.
+Dims unmerged_dims(const Ops& operands) {
+  std::vector<Dims> groups = unmerged_sizes(operands[0]);
+  for (Op x : operands) {
+    const std::vector<Dims> own = unmerged_sizes(x);
+    for (size_t axis = 0; axis < own.size(); ++axis) {
+      if (own[axis].size() > groups[axis].size()) groups[axis] = own[axis];
+    }
+  }
+  return concatenated(groups);
+}
+
 Dims loop_dims(const Ops& operands) {
   Dims dims = operands[0].dims();
   for (Op x : operands) {
@@ -73,6 +85,12 @@ Op emit_as_given(std::string_view name, const Ops& operands, DType dtype,
 Op emit_elementwise(std::string_view name, const Ops& operands, DType dtype,
                     std::string_view attributes) {
   const Op first = operands[0];
+  const auto emit_with = [&](const Dims& dims) {
+    if (dims == first.dims()) return emit_as_given(name, operands, dtype, attributes);
+    const Ops sources = each_rearranged(operands, dims, [&](Op x) { return reshape(x, dims); });
+    return reshape(emit_as_given(name, sources, dtype, attributes), first.dims());
+  };
+  if (first.builder().target.partitions != 0) return emit_with(unmerged_dims(operands));
   if (!first.builder().target.is_xla_cpu || first.numel() < kFewestElements ||
       std::ranges::all_of(operands, is_splat)) {
     return emit_as_given(name, operands, dtype, attributes);
@@ -88,10 +106,7 @@ Op emit_elementwise(std::string_view name, const Ops& operands, DType dtype,
     }
     return transpose(emit_elementwise(name, sources, dtype, attributes), order);
   }
-  const Dims dims = loop_dims(operands);
-  if (dims == first.dims()) return emit_as_given(name, operands, dtype, attributes);
-  const Ops sources = each_rearranged(operands, dims, [&](Op x) { return reshape(x, dims); });
-  return reshape(emit_as_given(name, sources, dtype, attributes), first.dims());
+  return emit_with(loop_dims(operands));
 }
 
 }  // namespace torch_pjrt::hlo

@@ -27,6 +27,11 @@ struct Target {
   bool narrows_doubles = false;
   // Set where there is cuDNN. It runs a function that gives one bool, and is false if that fails.
   std::function<bool(const std::string& stablehlo)> passes_cudnn_check;
+  // How many devices XLA's partitioner divides it among, or zero. Axes must then be kept apart, as
+  // merging two gathers the inner one. The tuned kernels take only shards, if it
+  // `has_shard_kernels`.
+  int64_t partitions = 0;
+  bool has_shard_kernels = false;
   // It must have no CHLO, and no call into this library.
   bool portable = false;
   // For a portable target: what is written in the place of CHLO's ops.

@@ -66,15 +66,6 @@ hlo::Op constant_of(hlo::Builder& builder, const Scalar& scalar) {
                                      : builder.integer(scalar.bits, scalar.dtype);
 }
 
-CacheKey content_of(const Computation& body) {
-  CacheKey key = body.key();
-  for (const Scalar& scalar : body.graph.scalars) {
-    key.insert(key.end(), {static_cast<int64_t>(scalar.dtype), scalar.bits,
-                           scalar.parameter ? int64_t{*scalar.parameter} : -1});
-  }
-  return key;
-}
-
 }  // namespace
 
 std::vector<Ref> Computation::output_refs() const {
@@ -91,10 +82,27 @@ CacheKey Computation::key() const {
     key.insert(key.end(), {static_cast<int64_t>(type.dtype), partner});
     append_list(key, type.dims);
   };
-  for (const auto& [type, output] : inputs)
-    append(type, output ? static_cast<int64_t>(*output) : -1);
-  for (const auto& [ref, type] : outputs) append(type, ref);
+  for (const Input& input : inputs)
+    append(input.type, input.donated_to ? static_cast<int64_t>(*input.donated_to) : -1);
+  for (const Output& output : outputs) append(output.type, output.ref);
   return key;
+}
+
+CacheKey Computation::content() const {
+  CacheKey key = this->key();
+  for (const Scalar& scalar : graph.scalars) {
+    key.insert(key.end(), {static_cast<int64_t>(scalar.dtype), scalar.bits,
+                           scalar.parameter ? int64_t{*scalar.parameter} : -1});
+  }
+  return key;
+}
+
+bool Computation::is_partitioned() const {
+  return std::ranges::any_of(inputs,
+                             [](const Input& input) { return !input.sharding.is_replicated(); }) ||
+         std::ranges::any_of(graph.nodes, [](const Node& node) {
+           return node.primitive->marking != Primitive::Marking::kNone;
+         });
 }
 
 hlo::Target Computation::suited(hlo::Target target) const {
@@ -109,6 +117,14 @@ hlo::Target Computation::suited(hlo::Target target) const {
 
 hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,
                             const hlo::Ops& numbers) const {
+  const auto lower_node = [&](size_t position, const hlo::Ops& operands, const hlo::Ops& scalars) {
+    return graph.nodes[position].primitive->lower(context, operands, scalars);
+  };
+  return lower_by(lower_node, context, arrays, numbers);
+}
+
+hlo::Ops Computation::lower_by(const LowerNode& lower_node, LoweringContext& context,
+                               const hlo::Ops& arrays, const hlo::Ops& numbers) const {
   LoweredValues values(context, arrays, graph.result_count);
   const auto value_of = [&](const Scalar& scalar) {
     return scalar.parameter ? numbers[*scalar.parameter] : constant_of(context.builder, scalar);
@@ -127,12 +143,26 @@ hlo::Ops Computation::lower(LoweringContext& context, const hlo::Ops& arrays,
     }
     hlo::Ops own;
     for (const Scalar& scalar : scalars.subspan(operands.size())) own.push_back(value_of(scalar));
-    values.add(node, node.primitive->lower(context, operands, own));
+    values.add(node, lower_node(&node - graph.nodes.data(), std::move(operands), std::move(own)));
   }
   values.finish_all();
   hlo::Ops results;
   for (const Output& output : outputs) results.push_back(values.get(output.ref));
   return results;
+}
+
+void account_for_body(Primitive& primitive, const Computation& body, int64_t runs) {
+  constexpr double kMostMultiplications = 1e15;
+  auto multiplications = static_cast<double>(primitive.multiplications);
+  for (const Node& node : body.graph.nodes) {
+    const Primitive& inner = *node.primitive;
+    multiplications += static_cast<double>(runs) * static_cast<double>(inner.multiplications);
+    primitive.needs_doubles |= inner.needs_doubles;
+    if (inner.marking != Primitive::Marking::kNone) primitive.marking = Primitive::Marking::kWithin;
+    primitive.inner_bytes += inner.inner_bytes;
+    for (const Geometry& result : inner.results) primitive.inner_bytes += result.extent;
+  }
+  primitive.multiplications = static_cast<int64_t>(std::min(multiplications, kMostMultiplications));
 }
 
 PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Computation>& body,
@@ -146,12 +176,7 @@ PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Comput
                  .body = body,
                  // Each output has a copy of its own, which does not count.
                  .length = std::max<int64_t>(std::ssize(nodes) - std::ssize(body->outputs), 1)};
-  for (const Node& node : nodes) {
-    call.multiplications += node.primitive->multiplications;
-    call.needs_doubles |= node.primitive->needs_doubles;
-    call.inner_bytes += node.primitive->inner_bytes;
-    for (const Geometry& result : node.primitive->results) call.inner_bytes += result.extent;
-  }
+  account_for_body(call, *body, 1);
   if (std::ranges::any_of(nodes, &Primitive::has_effect, &Node::primitive)) {
     // A capture has its groups as constants, so the call's scalars do not matter.
     call.effect = {[body](const std::string& reason, std::span<const Scalar> /*scalars*/) {
@@ -159,7 +184,7 @@ PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Comput
         node.primitive->abandon(reason, body->graph.scalars_of(node));
     }};
   }
-  return intern(std::move(call), content_of(*body));
+  return intern(std::move(call), body->content());
 }
 
 }  // namespace torch_pjrt::ir

@@ -80,6 +80,12 @@ struct Primitive {
   // It has float64 arrays, which intern() sees, or its arithmetic needs that type.
   bool needs_doubles = false;
 
+  // What it says to the partitioner. But for kWithin, that is `sharding`, of its stored result, or
+  // of its operand for kToShard. kWithin is for one whose body has a mark.
+  enum class Marking : uint8_t { kNone, kConstraint, kToShard, kFromShard, kWithin };
+  Marking marking = Marking::kNone;
+  Sharding sharding;
+
   // Each of these belongs to one kind.
   std::shared_ptr<const Computation> body;
   std::function<hlo::Ops(LoweringContext&, const hlo::Ops& started)> finish;

@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "hlo/arrays.h"
 #include "hlo/elementwise.h"
+#include "hlo/partitioning.h"
 #include "ir/views.h"
 
 namespace torch_pjrt::ir {
@@ -119,7 +120,15 @@ PrimitivePtr join_primitive(const std::vector<Type>& pieces) {
     }
     join.results = {flat(dtype, bytes)};
     join.lower = [dtype](LoweringContext&, const Ops& operands, const Ops&) {
+      const Type row = before_reshape(operands[0]).type();
+      const auto is_row = [&](hlo::Op piece) { return before_reshape(piece).type() == row; };
+      const bool stacks =
+          operands[0].builder().target.partitions != 0 && std::ranges::all_of(operands, is_row);
       Ops parts;
+      if (stacks) {
+        for (hlo::Op piece : operands) parts.push_back(reshape(piece, joined({1}, row.dims)));
+        return Ops{flatten(concatenate(parts, 0))};
+      }
       for (hlo::Op piece : operands) parts.push_back(flatten(reinterpret(piece, dtype)));
       return Ops{concatenate(parts, 0)};
     };
@@ -156,13 +165,19 @@ PrimitivePtr fence_primitive(const Type& whole) {
   return cached(key_of(Purpose::kFence, {&whole, 1}), evaluate_copy, [&] {
     const Geometry array = flat(whole.dtype, whole.bytes());
     const auto lower = [](LoweringContext& context, Ops operands, const Ops&) {
-      if (context.latest) operands.push_back(slice_axis(flatten(context.latest), 0, 0, 1));
+      const bool is_partitioned = context.builder.target.partitions != 0;
+      if (is_partitioned) operands[0] = before_reshape(operands[0]);
+      if (is_partitioned && context.latest && !context.builder.is_in_manual_region)
+        operands.push_back(before_rearranging(context.latest));
+      if (!is_partitioned && context.latest)
+        operands.push_back(slice_axis(flatten(context.latest), 0, 0, 1));
       if (context.builder.target.cpu_kernels) {
         return hlo::custom_call(operands, {kFenceFunction, {}, {operands[0].type()}, {{0, 0}}});
       }
       std::vector<Type> types;
       for (hlo::Op operand : operands) types.push_back(operand.type());
-      return context.builder.emit_many("stablehlo.optimization_barrier", operands, types);
+      return Ops{
+          flatten(context.builder.emit_many("stablehlo.optimization_barrier", operands, types)[0])};
     };
     return Primitive{.name = "fence",
                      .kind = Primitive::Kind::kFence,

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "hlo/arrays.h"
 #include "hlo/elementwise.h"
@@ -34,6 +35,27 @@ struct Layout {
       strides.push_back(1);
     }
     for (size_t i = 0; i < counts.size(); ++i) span += (counts[i] - 1) * strides[i];
+  }
+
+  // The same places, with an axis for each of those that the storage had.
+  Layout with_axes_of(const Dims& dims) const {
+    Layout finer = *this;
+    int64_t stride = 1;
+    for (int64_t size : std::views::reverse(dims)) {
+      finer.cut_at(stride);
+      stride *= size;
+    }
+    return finer;
+  }
+
+  void cut_at(int64_t stride) {
+    const auto inner = std::ranges::lower_bound(strides, stride, std::greater()) - strides.begin();
+    if (stride % strides[inner] != 0 || stride == strides[inner]) return;
+    const int64_t fitting = std::min(stride / strides[inner], counts[inner]);
+    if (counts[inner] % fitting != 0) return;
+    counts.insert(counts.begin() + inner, counts[inner] / fitting);
+    strides.insert(strides.begin() + inner, stride);
+    counts[inner + 1] = fitting;
   }
 
   Dims axes;
@@ -66,6 +88,14 @@ std::optional<Box> find_box(const Layout& layout, int64_t elements, int64_t offs
 std::optional<Box> find_box(const Layout& layout, Op whole, Op offset) {
   const std::optional<int64_t> known = offset.known_integer();
   return known ? find_box(layout, whole.numel(), *known) : std::nullopt;
+}
+
+// For the partitioner, a box that merges none of the storage's axes, if there is one.
+Layout layout_in(Op whole, const Geometry& view, Op offset) {
+  Layout layout(view);
+  if (whole.builder().target.partitions == 0) return layout;
+  Layout finer = layout.with_axes_of(before_reshape(whole).dims());
+  return find_box(finer, whole, offset) ? std::move(finer) : std::move(layout);
 }
 
 std::optional<Box> find_window_box(const Layout& layout) {
@@ -161,7 +191,7 @@ Op reinterpret(Op whole, DType dtype) {
 }
 
 Op read_view(Op whole, const Geometry& view, Op offset) {
-  const Layout layout(view);
+  const Layout layout = layout_in(whole, view, offset);
   const Op in_memory_order = reshape(read_layout(reinterpret(whole, view.dtype), layout, offset),
                                      pick(view.sizes, layout.axes));
   Dims order = range(0, std::ssize(layout.axes));
@@ -177,7 +207,7 @@ DType dtype_after_write(DType whole, DType view) {
 
 Op write_view(Op whole, const Geometry& view, Op offset, Op update) {
   if (whole.dtype() != view.dtype) return write_bytes(whole, view, offset, update);
-  const Layout layout(view);
+  const Layout layout = layout_in(whole, view, offset);
   const Dims repeated = other_axes(update.rank(), layout.axes);
   for (int64_t axis : repeated) update = slice_axis(update, axis, update.dim(axis) - 1, 1);
   update = reshape(transpose(update, joined(repeated, layout.axes)), layout.counts);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/kernels.h"
+#include "hlo/partitioning.h"
 #include "ops/attention_forms.h"
 #include "ops/common.h"
 #include "ops/table.h"
@@ -38,30 +39,81 @@ bool has_few_queries(const Call& call) {
   return call.type_of("query").dims[kPosition] < cpu::kSmallestWideSide;
 }
 
-Ops call_attention_kernel(Call& call, const cpu::Kernel& kernel, Ops operands,
+// Absent, or as the kernels take it.
+Op kernel_mask_of(Call& call) {
+  const Op mask = mask_of(call, DType::kF32);
+  const int64_t keys = call.type_of("key").dims[kPosition];
+  return mask ? broadcast_to(mask, hlo::broadcast_dims(mask.dims(), {1, 1, 1, keys})) : mask;
+}
+
+Ops call_attention_kernel(const Call& call, const cpu::Kernel& kernel, Ops operands, Op mask,
                           std::vector<Type> types) {
-  if (const Op mask = mask_of(call, DType::kF32)) {
-    const int64_t keys = call.type_of("key").dims[kPosition];
-    operands.push_back(broadcast_to(mask, hlo::broadcast_dims(mask.dims(), {1, 1, 1, keys})));
-  }
+  if (mask) operands.push_back(mask);
   const Dims config = {std::bit_cast<int64_t>(scale_of(call)), call.flag("is_causal"),
                        call.has("attn_mask")};
   return kernel.lower(operands, config, std::move(types));
 }
 
-// The kernel has positions before heads, as the CPU's results and most models' operands do.
-Results by_kernel(Call& call, const cpu::Kernel& kernel, std::initializer_list<Name> arguments) {
-  const auto swap_heads = [](Op x) { return transpose(x, joined({0, 2, 1}, range(3, x.rank()))); };
-  Ops operands;
-  for (Name name : arguments) operands.push_back(swap_heads(call.widened(name)));
-  std::vector<Type> types;
-  for (size_t i = 0; i < call.results.size(); ++i) {
-    Dims dims = call.result(i).dims;
-    std::swap(dims[1], dims[kPosition]);
-    types.push_back({DType::kF32, dims});
+// Samples and heads are independent, so a kernel may take any division of those two axes.
+struct HeadSplits {
+  Sharding for_array(const Dims& dims) const {
+    std::vector<Sharding::Split> splits(dims.size());
+    for (int64_t axis : {0, 1}) {
+      if (dims[axis] != 1) splits[axis] = of_query.split(axis);
+    }
+    return Sharding(splits);
   }
-  Ops results = call_attention_kernel(call, kernel, operands, types);
-  for (Op& result : results) result = swap_heads(result);
+
+  Sharding of_query;
+};
+
+// Whole arrays, unless the target is partitioned. Absent if the wide kernels cannot be used.
+std::optional<HeadSplits> splits_for_kernel(Call& call) {
+  const hlo::Builder& builder = call.builder();
+  if (has_few_queries(call)) return std::nullopt;
+  if (is_tuned(call)) return HeadSplits();
+  const Op query = call.tensor("query");
+  if (!builder.target.has_shard_kernels || builder.is_in_manual_region ||
+      math_type_of(query.dtype()) != DType::kF32 || call.type_of("value").numel() == 0)
+    return std::nullopt;
+  const std::optional<Sharding> sharding = expected_sharding(query);
+  const bool suits = sharding && sharding->tiles(kPosition) == 1 &&
+                     sharding->tiles(kFeature) == 1 && sharding->divides(query.dims()) &&
+                     sharding->divides(call.type_of("key").dims);
+  return suits ? std::optional(HeadSplits{*sharding}) : std::nullopt;
+}
+
+// The kernel has positions before heads, as the CPU's results and most models' operands do.
+Results by_kernel(Call& call, const cpu::Kernel& kernel, const HeadSplits& splits,
+                  std::initializer_list<Name> arguments) {
+  const auto order_for = [](size_t rank) {
+    return joined({0, 2, 1}, range(3, static_cast<int64_t>(rank)));
+  };
+  Ops operands;
+  std::vector<Sharding> of_operands;
+  for (Name name : arguments) {
+    const Op x = call.widened(name);
+    operands.push_back(transpose(x, order_for(x.rank())));
+    of_operands.push_back(splits.for_array(x.dims()).transposed(order_for(x.rank())));
+  }
+  if (const Op mask = kernel_mask_of(call)) {
+    operands.push_back(mask);
+    of_operands.push_back(splits.for_array(mask.dims()));
+  }
+  std::vector<Type> types;
+  std::vector<Sharding> of_results;
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    const Dims& dims = call.result(i).dims;
+    of_results.push_back(splits.for_array(dims).transposed(order_for(dims.size())));
+    types.push_back({DType::kF32, of_results[i].shard_dims(pick(dims, order_for(dims.size())))});
+  }
+  const auto run = [&](const Ops& given) {
+    return call_attention_kernel(call, kernel, given, {}, types);
+  };
+  Ops results = call.builder().target.partitions == 0
+                    ? run(operands)
+                    : on_shards(operands, of_operands, of_results, run);
+  for (Op& result : results) result = transpose(result, order_for(result.rank()));
   return results;
 }
 
@@ -87,9 +139,11 @@ Results attend(Call& call) {
   if (is_tuned(call) && has_few_queries(call)) {
     return call_attention_kernel(
         call, cpu::kThinAttention, {call.tensor("query"), call.tensor("key"), call.tensor("value")},
+        kernel_mask_of(call),
         {{DType::kF32, call.result(0).dims}, {DType::kF32, call.result(1).dims}});
   }
-  if (is_tuned(call)) return by_kernel(call, cpu::kAttention, {"query", "key", "value"});
+  if (const auto splits = splits_for_kernel(call))
+    return by_kernel(call, cpu::kAttention, *splits, {"query", "key", "value"});
   const Attention attention = attention_of(call);
   return suits_cudnn(attention) ? attend_by_cudnn(attention) : attend_in_blocks(attention);
 }
@@ -107,8 +161,8 @@ Results gradients_of(Call& call, const Attention& attention) {
 }
 
 Results attend_backward(Call& call) {
-  if (is_tuned(call) && !has_few_queries(call)) {
-    return by_kernel(call, cpu::kAttentionBackward,
+  if (const auto splits = splits_for_kernel(call)) {
+    return by_kernel(call, cpu::kAttentionBackward, *splits,
                      {"query", "key", "value", "out", "logsumexp", "grad_out"});
   }
   return gradients_of(call, attention_of(call));

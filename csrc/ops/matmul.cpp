@@ -3,29 +3,11 @@
 
 #include "base/text.h"
 #include "cpu/kernels.h"
-#include "ops/common.h"
+#include "ops/factor.h"
 #include "ops/table.h"
 
 namespace torch_pjrt::ops {
 namespace {
-
-// Matrices, and the axis of them that is summed over.
-struct Factor {
-  bool is_transposed() const { return axis == matrices.rank() - 2; }
-  int64_t depth() const { return matrices.dim(axis); }
-  int64_t side() const { return matrices.dim(is_transposed() ? -1 : -2); }
-  Dims batch() const { return pick(matrices.dims(), range(0, matrices.rank() - 2)); }
-  Op stacked() const {
-    return reshape(matrices, {product(batch()), matrices.dim(-2), matrices.dim(-1)});
-  }
-  // With the summed axis last.
-  Factor in_rows() const {
-    return {is_transposed() ? transposed(matrices) : matrices, matrices.rank() - 1};
-  }
-
-  Op matrices;
-  int64_t axis;
-};
 
 // XLA's own product adds the terms of a thin one one by one, so that a long sum drifts, and stops
 // growing at 2^24 terms.
@@ -54,32 +36,6 @@ Op by_kernel(const cpu::Kernel& kernel, Factor a, Factor b, Op bias, DType dtype
   const Dims config = {a.is_transposed() ? 1 : 0, b.is_transposed() ? 0 : 1};
   return reshape(kernel.lower(operands, config, {result})[0],
                  joined(a.batch(), {a.side(), b.side()}));
-}
-
-// In the type of its sums, unless `may_round` and a kernel can round them to the factors' type.
-Op multiply(const Factor& a, const Factor& b, bool may_round = false, Op bias = {}) {
-  constexpr int64_t kShortestTree = int64_t{1} << 14;
-  const hlo::Target& target = a.matrices.builder().target;
-  const DType dtype = a.matrices.dtype();
-  if (suits_kernel(a, b)) {
-    if (!may_round || dtype != DType::kBF16)
-      return by_kernel(cpu::kMatmul, a, b, bias, DType::kF32);
-    const bool is_for_amx = target.has_amx && !is_thin(a, b) && (!bias || a.batch().empty());
-    return by_kernel(is_for_amx ? cpu::kAtenMatmul : cpu::kMatmul, a, b, bias, dtype);
-  }
-  Op sums;
-  if (target.is_xla_cpu && is_inexact(dtype) && dtype == b.matrices.dtype() && is_thin(a, b) &&
-      a.depth() >= kShortestTree) {
-    const auto terms = [&](const Factor& factor, int64_t new_axis) {
-      return keep_axes(convert(factor.in_rows().stacked(), math_type_of(dtype)), {new_axis});
-    };
-    sums = reshape(sum_of(terms(a, 2) * terms(b, 1), {3}), joined(a.batch(), {a.side(), b.side()}));
-  } else {
-    // An accelerator's kernel takes a bias with it only if that has the type of its result.
-    sums = dot_general(a.matrices, b.matrices, {a.axis}, {b.axis}, range(0, a.matrices.rank() - 2),
-                       may_round && target.is_accelerator);
-  }
-  return bias ? sums + convert(bias, sums.dtype()) : sums;
 }
 
 // An argument as it lies in memory. The transposition cancels the one that reading the view made.
@@ -155,6 +111,32 @@ Op multiply_integers(Call& call) {
 }
 
 }  // namespace
+
+Op multiply(const Factor& a, const Factor& b, bool may_round, Op bias) {
+  constexpr int64_t kShortestTree = int64_t{1} << 14;
+  const hlo::Target& target = a.matrices.builder().target;
+  const DType dtype = a.matrices.dtype();
+  if (target.partitions != 0) return multiply_unmerged(a, b, may_round, bias);
+  if (suits_kernel(a, b)) {
+    if (!may_round || dtype != DType::kBF16)
+      return by_kernel(cpu::kMatmul, a, b, bias, DType::kF32);
+    const bool is_for_amx = target.has_amx && !is_thin(a, b) && (!bias || a.batch().empty());
+    return by_kernel(is_for_amx ? cpu::kAtenMatmul : cpu::kMatmul, a, b, bias, dtype);
+  }
+  Op sums;
+  if (target.is_xla_cpu && is_inexact(dtype) && dtype == b.matrices.dtype() && is_thin(a, b) &&
+      a.depth() >= kShortestTree) {
+    const auto terms = [&](const Factor& factor, int64_t new_axis) {
+      return keep_axes(convert(factor.in_rows().stacked(), math_type_of(dtype)), {new_axis});
+    };
+    sums = reshape(sum_of(terms(a, 2) * terms(b, 1), {3}), joined(a.batch(), {a.side(), b.side()}));
+  } else {
+    // An accelerator's kernel takes a bias with it only if that has the type of its result.
+    sums = dot_general(a.matrices, b.matrices, {a.axis}, {b.axis}, range(0, a.matrices.rank() - 2),
+                       may_round && target.is_accelerator);
+  }
+  return bias ? sums + convert(bias, sums.dtype()) : sums;
+}
 
 Op matmul_along(Op a, int64_t a_axis, Op b, int64_t b_axis, Op bias) {
   return multiply({a, a_axis}, {b, b_axis}, false, bias);

@@ -19,19 +19,6 @@ int significand_bits(DType dtype) {
   return dtype == DType::kF64 ? 53 : 24;
 }
 
-Op word(Op like, uint64_t bits) {
-  return like.builder().integer(static_cast<int64_t>(bits), DType::kU64);
-}
-
-Op skipped(Op key, Op count) { return key + count * word(key, 0x9e3779b97f4a7c15); }
-
-Op bits_at(Op key, Op places) {
-  Op x = skipped(key, places);
-  x = (x ^ shift_right(x, 30)) * word(key, 0xbf58476d1ce4e5b9);
-  x = (x ^ shift_right(x, 27)) * word(key, 0x94d049bb133111eb);
-  return x ^ shift_right(x, 31);
-}
-
 Op fraction_of(Op bits, int count, DType dtype) {
   const Op whole = convert(shift_right(bits, 64 - count), count < 32 ? DType::kI32 : DType::kI64);
   return convert(whole, math_type_of(dtype)) * std::ldexp(1.0, -count);
@@ -42,11 +29,22 @@ struct Draw {
   static Draw first(Call& call) { return {call.random_key(), call.result().dims}; }
 
   Draw later(Op draws) const {
-    return {skipped(key, convert(draws, DType::kU64) * word(key, product(dims))), dims};
+    return {split_mix_skipped(key, convert(draws, DType::kU64) *
+                                       key.builder().integer(product(dims), DType::kU64)),
+            dims};
   }
 
-  Op places() const { return positions(key.builder(), {product(dims)}, 0, DType::kU64); }
-  Op bits() const { return reshape(bits_at(key, places()), dims); }
+  // The partitioner divides an iota along each axis, and so each device draws only its own.
+  Op places() const {
+    hlo::Builder& builder = key.builder();
+    if (builder.target.partitions == 0) return positions(builder, {product(dims)}, 0, DType::kU64);
+    Op places = builder.integer(0, DType::kU64);
+    for (int64_t axis = 0; axis < std::ssize(dims); ++axis)
+      places = places * builder.integer(dims[axis], DType::kU64) +
+               positions(builder, dims, axis, DType::kU64);
+    return places;
+  }
+  Op bits() const { return reshape(split_mix(key, places()), dims); }
   Op fraction(int count, DType dtype) const { return fraction_of(bits(), count, dtype); }
 
   // In [0, 1), and exact in `dtype`.
@@ -227,7 +225,7 @@ Op randomized_leaky_relu(Call& call) {
 }  // namespace
 
 Op uniform_at(Op key, Op places) {
-  return fraction_of(bits_at(key, places), significand_bits(DType::kF32), DType::kF32);
+  return fraction_of(split_mix(key, places), significand_bits(DType::kF32), DType::kF32);
 }
 
 void add_random(Table& table) {

@@ -1,11 +1,15 @@
 // A buffer holds one array. Its memory is the plugin's, or, on a CPU device, a block of the host's
 // that the interpreter has filled. The plugin sees such a block only once an executable needs it.
+//
+// Under SPMD it is the first device's shard, and holds those of the others.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
+#include "base/sharding.h"
 #include "pjrt/memory.h"
 
 struct PJRT_Api;
@@ -39,6 +43,9 @@ class Buffer {
   // An uninitialized block. Throws std::bad_alloc.
   static Buffer allocate(int64_t bytes);
 
+  // A block with a copy of these bytes, which counts as no device's memory.
+  static Buffer staged(const void* data, int64_t bytes);
+
   explicit operator bool() const { return handle_ || owner_; }
   void reset() { *this = Buffer(); }
   // Null for a block of the host's.
@@ -50,8 +57,13 @@ class Buffer {
   // Makes it count as used memory until it is freed.
   void count_in(Memory& memory, int64_t bytes);
 
+  // Whether it is an upload that has been left on the host, to be divided or used later.
+  bool is_staged() const { return owner_ && !counted_; }
+  const Sharding& sharding() const;
+
  private:
   friend class Client;
+  friend class DeviceGroup;
   struct Uncount {
     int64_t bytes;
     void operator()(Memory* memory) const { memory->add(-bytes); }
@@ -65,6 +77,10 @@ class Buffer {
   // Whether the handle may still have the type of an earlier array.
   bool is_reused_ = false;
   std::unique_ptr<Memory, Uncount> counted_{nullptr, Uncount{0}};
+  // Null for a whole array. The other devices get theirs from the launcher, when they first need
+  // it.
+  std::unique_ptr<const Sharding> sharding_;
+  std::vector<Buffer> on_other_devices_;
 };
 
 }  // namespace torch_pjrt::pjrt

@@ -211,13 +211,38 @@ PJRT_Buffer* Client::argument_for(Buffer& buffer, const Type& type, bool is_dona
     buffer = from_host(buffer.data_, type, true);
     return buffer.get();
   }
-  if (!buffer.view_) buffer.view_ = from_host(buffer.data_, type, false).handle_;
+  if (!buffer.view_) buffer.view_ = from_host(buffer.data_, type, !is_cpu()).handle_;
   return buffer.view_.get();
 }
 
 void Client::download(const Buffer& buffer, const Type& type, int64_t offset,
                       std::span<std::byte> out) const {
-  if (is_cpu()) {
+  const Sharding& sharding = buffer.sharding();
+  if (sharding.is_replicated()) return download_own(buffer, type, offset, out);
+  if (sharding.is_manual()) {
+    throw Error(
+        "a tensor of a manual region has a value on each device, and no whole to be read: call "
+        "disable_manual_sharding first");
+  }
+  std::vector<std::byte> whole(std::ssize(out) == type.bytes() ? 0 : type.bytes());
+  std::vector<std::byte> shard(sharding.shard_type(type).bytes());
+  for (int64_t device = 0; device <= std::ssize(buffer.on_other_devices_); ++device) {
+    download_shard(buffer, type, device, shard);
+    sharding.copy_from_shard(type, device, shard.data(), whole.empty() ? out.data() : whole.data());
+  }
+  if (!whole.empty()) std::memcpy(out.data(), whole.data() + offset, out.size());
+}
+
+void Client::download_shard(const Buffer& buffer, const Type& type, int64_t device,
+                            std::span<std::byte> out) const {
+  const bool is_own = device == 0 || buffer.sharding().is_replicated();
+  download_own(is_own ? buffer : buffer.on_other_devices_.at(device - 1),
+               buffer.sharding().shard_type(type), 0, out);
+}
+
+void Client::download_own(const Buffer& buffer, const Type& type, int64_t offset,
+                          std::span<std::byte> out) const {
+  if (is_cpu() || !buffer.handle_) {
     const std::byte* data = buffer.handle_ ? data_of(buffer.get()) : buffer.data_;
     std::memcpy(out.data(), data + offset, out.size());
     return;
@@ -262,6 +287,11 @@ bool Client::download_range(const Buffer& buffer, int64_t offset, std::span<std:
 
 Buffer Client::copy_here(const Buffer& buffer, const Type& type) const {
   if (!buffer.handle_) return upload(buffer.data_, type);
+  if (buffer.sharding_) {
+    std::vector<std::byte> whole(type.bytes());
+    download(buffer, type, 0, whole);
+    return upload(whole.data(), type);
+  }
   memory_.require(type.bytes());
   PJRT_Memory* target = PJRT_CALL(api_, PJRT_Device_DefaultMemory, .device = device_).memory;
   Buffer copy =
@@ -293,13 +323,26 @@ Executable Client::compile(const std::string& stablehlo, const Options& override
 }
 
 Executable Client::compile_for(const Dims& device_ids, const std::string& stablehlo,
-                               const Options& overrides) const {
+                               const Options& overrides,
+                               const std::optional<Partitioning>& partitioning) const {
   const PJRT_Program program = program_of(stablehlo);
-  const std::string options = encode_compile_options(overrides, device_ids);
+  const std::string options = encode_compile_options(overrides, device_ids, partitioning);
   const auto compiled =
       PJRT_CALL(api_, PJRT_Client_Compile, .client = client_, .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());
   return {compiled.executable, Release{api_}};
+}
+
+std::string Client::optimized_program(const Executable& executable) const {
+  const auto compiled = unloaded(api_, executable);
+  PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
+  PJRT_CALL(api_, PJRT_Executable_OptimizedProgram, .executable = compiled.get(),
+            .program = &program);
+  std::string bytes(program.code_size, '\0');
+  program.code = bytes.data();
+  PJRT_CALL(api_, PJRT_Executable_OptimizedProgram, .executable = compiled.get(),
+            .program = &program);
+  return bytes;
 }
 
 size_t Client::output_count(const Executable& executable) const {

@@ -67,15 +67,21 @@ class Client {
   // Copies the bytes of the row-major array from `offset` on into `out`.
   void download(const Buffer& buffer, const Type& type, int64_t offset,
                 std::span<std::byte> out) const;
+  // One device's shard, with its padding.
+  void download_shard(const Buffer& buffer, const Type& type, int64_t device,
+                      std::span<std::byte> out) const;
   // From another device of the plugin.
   Buffer copy_here(const Buffer& buffer, const Type& type) const;
   Type type_of(const Buffer& buffer) const;
   uintptr_t address(const Buffer& buffer) const;
 
   Executable compile(const std::string& stablehlo, const Options& overrides) const;
-  // With a replica on each of the devices, this one among them. Any of them may run the result.
+  // With a replica, or else a partition, on each of the devices, this one among them.
   Executable compile_for(const Dims& device_ids, const std::string& stablehlo,
-                         const Options& overrides) const;
+                         const Options& overrides,
+                         const std::optional<Partitioning>& partitioning = {}) const;
+  // A serialized HloModuleProtoWithConfig.
+  std::string optimized_program(const Executable& executable) const;
   size_t output_count(const Executable& executable) const;
   // Machine code, which only the same plugin on the same kind of hardware may load.
   std::string serialize(const Executable& executable) const;
@@ -86,10 +92,14 @@ class Client {
                               size_t output_count, const LaunchOptions& how = {}) const;
 
  private:
+  friend class DeviceGroup;
+
   Buffer own(PJRT_Buffer* buffer) const { return Buffer({buffer, Release{api_}}); }
   // Unless it `copies`, the result may use `data` itself.
   Buffer from_host(const void* data, const Type& type, bool copies) const;
   std::byte* data_of(PJRT_Buffer* buffer) const;
+  void download_own(const Buffer& buffer, const Type& type, int64_t offset,
+                    std::span<std::byte> out) const;
   // Whether it could: the plugin must keep the array row-major, and offer the call.
   bool download_range(const Buffer& buffer, int64_t offset, std::span<std::byte> out) const;
 

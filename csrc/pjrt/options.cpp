@@ -35,22 +35,37 @@ std::string encode_override(const Option& option) {
   return double_field(4, std::get<double>(option));
 }
 
-std::string encode_assignment(const Dims& device_ids) {
-  std::string packed_ids;
-  for (int64_t id : device_ids) packed_ids += varint(id);
-  const std::string replicas_and_one_partition =
-      integer_field(1, std::ssize(device_ids)) + integer_field(2, 1);
-  return replicas_and_one_partition + bytes_field(3, bytes_field(1, packed_ids));
+// A list of ids for each partition, with one for each replica.
+std::string encode_assignment(const Dims& device_ids, int64_t replicas) {
+  std::string out =
+      integer_field(1, replicas) + integer_field(2, std::ssize(device_ids) / replicas);
+  for (auto next = device_ids.begin(); next != device_ids.end();) {
+    std::string packed_ids;
+    for (int64_t i = 0; i < replicas; ++i) packed_ids += varint(*next++);
+    out += bytes_field(3, bytes_field(1, packed_ids));
+  }
+  return out;
+}
+
+std::string encode_partitioning(const Partitioning& partitioning) {
+  const std::vector<bool>& inferred = partitioning.inferred_parameters;
+  const std::string uses_partitioner = integer_field(6, 1);
+  if (inferred.empty()) return uses_partitioner;
+  return uses_partitioner + bytes_field(12, "\1") +
+         bytes_field(18, {inferred.begin(), inferred.end()});
 }
 
 }  // namespace
 
-std::string encode_compile_options(const Options& overrides, const Dims& device_ids) {
+std::string encode_compile_options(const Options& overrides, const Dims& device_ids,
+                                   const std::optional<Partitioning>& partitioning) {
+  const int64_t replicas = partitioning ? 1 : std::ssize(device_ids);
   const std::string unset_device_ordinal = integer_field(1, -1);
-  const std::string replicas_and_one_partition =
-      integer_field(4, std::ssize(device_ids)) + integer_field(5, 1);
-  std::string out = bytes_field(3, unset_device_ordinal + replicas_and_one_partition +
-                                       bytes_field(9, encode_assignment(device_ids)));
+  const std::string counts =
+      integer_field(4, replicas) + integer_field(5, std::ssize(device_ids) / replicas);
+  std::string out = bytes_field(3, unset_device_ordinal + counts +
+                                       (partitioning ? encode_partitioning(*partitioning) : "") +
+                                       bytes_field(9, encode_assignment(device_ids, replicas)));
   for (const auto& [name, option] : overrides) {
     out += bytes_field(7, bytes_field(1, name) + bytes_field(2, encode_override(option)));
   }

@@ -3,8 +3,7 @@
 
 #include <numeric>
 
-#include "compile/program_text.h"
-#include "compile/stages.h"
+#include "compile/partitioning.h"
 #include "pjrt/topology.h"
 #include "python/bindings.h"
 #include "runtime/runtime.h"
@@ -19,11 +18,21 @@ struct WithdrawnStep {
   explicit WithdrawnStep(size_t longest_stage) {
     const ir::Computation whole = runtime::Runtime::get().withdraw_pending();
     if (whole.graph.nodes.empty()) return;
-    const compile::CompileOptions options{.target = {.is_accelerator = true},
-                                          .longest_stage = longest_stage};
-    stages = divide_into_stages(whole, options);
-    for (const compile::Stage& stage : stages.stages)
-      texts.push_back(write_program(stage.computation, options, whole.parameters.size()).stablehlo);
+    compile::CompileOptions options{.target = {.is_accelerator = true},
+                                    .longest_stage = longest_stage};
+    const size_t packed_count = whole.parameters.size();
+    if (whole.is_partitioned()) {
+      const compile::Compiler& prober = runtime::Runtime::get().compiler();
+      partitions = prober.devices.count();
+      options = for_partitions(options, partitions);
+      stages = partition(whole, options, prober);
+      for (const compile::Stage& stage : stages.stages)
+        texts.push_back(write_partitioned(stage, options, packed_count).stablehlo);
+    } else {
+      stages = divide_into_stages(whole, options);
+      for (const compile::Stage& stage : stages.stages)
+        texts.push_back(write_program(stage.computation, options, packed_count).stablehlo);
+    }
     argument_bytes = std::reduce(stages.slot_bytes.begin(),
                                  stages.slot_bytes.begin() + std::ssize(whole.inputs));
   }
@@ -31,6 +40,7 @@ struct WithdrawnStep {
   compile::Stages stages;
   std::vector<std::string> texts;
   int64_t argument_bytes = 0;
+  int64_t partitions = 1;
 };
 
 }  // namespace
@@ -41,6 +51,7 @@ void bind_analysis(py::module_& module) {
       WithoutGil());
   py::class_<WithdrawnStep>(module, "WithdrawnStep")
       .def(py::init<size_t>(), WithoutGil())
+      .def_readonly("partitions", &WithdrawnStep::partitions)
       .def_readonly("texts", &WithdrawnStep::texts)
       .def_readonly("argument_bytes", &WithdrawnStep::argument_bytes)
       .def("memory_need", [](const WithdrawnStep& step, const Dims& scratch_bytes) {
@@ -52,8 +63,11 @@ void bind_analysis(py::module_& module) {
       .def(
           "compile",
           [](const pjrt::Topology& topology, const std::string& stablehlo,
-             const pjrt::Options& overrides) {
-            return topology.compile(stablehlo, pjrt::encode_compile_options(overrides, {0}));
+             const pjrt::Options& overrides, int64_t partitions) {
+            const auto partitioning =
+                partitions > 1 ? std::optional(pjrt::Partitioning()) : std::nullopt;
+            return topology.compile(stablehlo, pjrt::encode_compile_options(
+                                                   overrides, range(0, partitions), partitioning));
           },
           WithoutGil());
 }

@@ -14,6 +14,8 @@ using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
 void bind_analysis(pybind11::module_& module);
 void bind_captures(pybind11::module_& module);
+void bind_control_flow(pybind11::module_& module);
+void bind_spmd(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_metrics(pybind11::module_& module);

@@ -111,6 +111,7 @@ void bind_programs(py::module_& module) {
   module.def("is_eager", [] { return trace::is_eager(); });
   module.def("set_eager", trace::set_eager);
   module.def("is_in_region", trace::is_in_region);
+  module.def("set_may_cut_anywhere", trace::set_may_cut_anywhere);
   module.def("begin_region", trace::begin_region);
   module.def(
       "end_region",
@@ -152,6 +153,8 @@ PYBIND11_MODULE(_C, module) {
   python::bind_metrics(module);
   python::bind_analysis(module);
   python::bind_captures(module);
+  python::bind_control_flow(module);
+  python::bind_spmd(module);
   python::bind_distributed(module);
 }
 

@@ -1,10 +1,13 @@
 #include "runtime/compiled_code.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/metrics.h"
 #include "base/text.h"
+#include "compile/partitioning.h"
 #include "pjrt/host_memory.h"
+#include "pjrt/optimized_program.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -66,18 +69,28 @@ CompiledCode::CompiledCode(compile::Executables& executables, const ir::Computat
       output_count_(computation.outputs.size()),
       is_taken_(inputs_.size()),
       parameters_(computation.parameters.size()),
-      packs_parameters_(compiler_.options.target.is_accelerator && !parameters_.empty()) {
+      is_partitioned_(computation.is_partitioned()),
+      packs_parameters_((compiler_.options.target.is_accelerator || is_partitioned_) &&
+                        !parameters_.empty()) {
   const Stopwatch stopwatch;
-  stages_ = divide_into_stages(computation, compiler_.options);
+  const compile::CompileOptions options =
+      is_partitioned_ ? for_partitions(compiler_.options, compiler_.devices.count())
+                      : compiler_.options;
+  stages_ = is_partitioned_ ? partition(computation, options, compiler_)
+                            : divide_into_stages(computation, options);
+  const size_t packed_count = packs_parameters_ ? parameters_.size() : 0;
   for (compile::Stage& stage : stages_.stages) {
     for (size_t slot : stage.donated) {
       if (slot < inputs_.size()) is_taken_[slot] = true;
     }
-    texts_.push_back(stage.is_standalone()
-                         ? compile::ProgramText()
-                         : write_program(stage.computation, compiler_.options,
-                                         packs_parameters_ ? parameters_.size() : 0));
-    if (!stage.is_standalone()) stage.computation = {};
+    if (stage.is_standalone()) {
+      texts_.emplace_back();
+    } else if (is_partitioned_) {
+      texts_.push_back(write_partitioned(stage, options, packed_count));
+    } else {
+      texts_.push_back(write_program(stage.computation, options, packed_count));
+      stage.computation = {};
+    }
   }
   try {
     executables_ = executables.find_or_compile(texts_);
@@ -91,6 +104,7 @@ CompiledCode::CompiledCode(compile::Executables& executables, const ir::Computat
     return !each || each->is_from_disk;
   });
   measure_memory();
+  if (is_partitioned_) note_replicated_arrays();
   nanoseconds_to_make_ = stopwatch.nanoseconds();
   if (!is_from_disk_) metric("XlaCompileTime").add(nanoseconds_to_make_);
   pjrt::trim_heap();
@@ -105,6 +119,67 @@ void CompiledCode::measure_memory() {
                                : 0);
   }
   memory_ = stages_.memory_need(scratch);
+}
+
+void CompiledCode::note_replicated_arrays() {
+  constexpr int64_t kFewestBytes = int64_t{256} << 10;
+  const auto note = [&](const Type& type, const Sharding& sharding, const ir::Node& node,
+                        bool is_input) {
+    if (sharding.is_replicated() && type.bytes() >= kFewestBytes)
+      replicated_arrays_.push_back({type.dims, is_input ? "" : node.primitive->name, node.site});
+  };
+  std::vector<bool> is_noted(inputs_.size());
+  for (const compile::Stage& stage : stages_.stages) {
+    const ir::Graph& graph = stage.computation.graph;
+    for (const ir::Node& node : graph.nodes) {
+      for (ir::Ref ref : graph.operands_of(node)) {
+        const size_t slot = ir::is_input(ref) ? stage.reads[~ref] : inputs_.size();
+        if (slot >= inputs_.size() || is_noted[slot]) continue;
+        is_noted[slot] = true;
+        note(inputs_[slot].type, inputs_[slot].sharding, node, true);
+      }
+    }
+    for (const auto& [ref, type, sharding] : stage.computation.outputs)
+      note(type, sharding, graph.nodes[graph.maker_of(ref)], false);
+  }
+}
+
+std::vector<CompiledCode::WholeArray> CompiledCode::gathered_arrays() const {
+  std::vector<WholeArray> arrays;
+  for (size_t i = 0; is_partitioned_ && i < executables_.size(); ++i) {
+    const std::vector<ir::Node>& nodes = stages_.stages[i].computation.graph.nodes;
+    for (const auto& [dims, location] :
+         pjrt::all_gathers(compiler_.client.optimized_program(executables_[i]->executable))) {
+      size_t position = nodes.size();
+      std::from_chars(location.data(), location.data() + location.size(), position);
+      // One without a location serves a result of the stage.
+      const ir::Node& node = nodes[std::min(position, nodes.size() - 1)];
+      arrays.push_back({dims, node.primitive->name, node.site});
+    }
+  }
+  return arrays;
+}
+
+std::vector<pjrt::Buffer> CompiledCode::run_partitioned(size_t stage,
+                                                        std::span<pjrt::Buffer* const> arrays,
+                                                        pjrt::Events* queue) {
+  const pjrt::DeviceGroup& devices = compiler_.devices;
+  const compile::Stage& plan = stages_.stages[stage];
+  pjrt::DeviceGroup::Arguments arguments;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const ir::Computation::Input& input = plan.computation.inputs[i];
+    devices.add_argument(arguments, *arrays[i], input.type, input.donated_to.has_value());
+  }
+  if (!plan.parameters.empty()) {
+    devices.add_argument(arguments, packed_, {DType::kI64, {std::ssize(parameters_), 2}}, false);
+    devices.add_argument(arguments, parameter_numbers_[stage],
+                         {DType::kI64, {std::ssize(plan.parameters), 1}}, false);
+  }
+  std::vector<Sharding> results;
+  for (const ir::Computation::Output& output : plan.computation.outputs)
+    results.push_back(output.sharding);
+  if (!texts_[stage].errors.empty()) results.emplace_back();
+  return devices.execute(executables_[stage]->executable, arguments, results, queue);
 }
 
 void CompiledCode::upload_parameters(std::span<const ir::Scalar> values) {
@@ -158,7 +233,12 @@ Outcome CompiledCode::run(std::span<const Argument> arguments) {
   for (size_t i = 0; i < executables_.size(); ++i) {
     const compile::Stage& stage = stages_.stages[i];
     std::vector<pjrt::Buffer> results;
-    if (executables_[i]) {
+    const std::vector<std::exception_ptr>& errors = texts_[i].errors;
+    if (is_partitioned_) {
+      std::vector<pjrt::Buffer*> arrays;
+      for (size_t slot : stage.reads) arrays.push_back(&slots[slot]);
+      results = run_partitioned(i, arrays, queue);
+    } else if (executables_[i]) {
       handles.clear();
       for (size_t slot : stage.reads) {
         handles.push_back(slots.is_input(slot)
@@ -166,17 +246,16 @@ Outcome CompiledCode::run(std::span<const Argument> arguments) {
                               : slots[slot].get());
       }
       add_parameters(i, handles);
-      const std::vector<std::exception_ptr>& errors = texts_[i].errors;
       results = client.execute(executables_[i]->executable, handles,
                                stage.writes.size() + (errors.empty() ? 0 : 1), {queue});
-      if (!errors.empty() && outcome.launches) {
-        outcome.launches->checks.push_back({std::move(results.back()), errors});
-      } else if (!errors.empty() && !outcome.bad_data) {
-        outcome.bad_data = error_in(client, results.back(), errors);
-      }
     } else {
       results.push_back(
           run_standalone(stage, stage.reads.empty() ? nullptr : &slots[stage.reads[0]], queue));
+    }
+    if (!errors.empty() && outcome.launches) {
+      outcome.launches->checks.push_back({std::move(results.back()), errors});
+    } else if (!errors.empty() && !outcome.bad_data) {
+      outcome.bad_data = error_in(client, results.back(), errors);
     }
     slots.advance(stage, std::move(results), client.memory());
   }

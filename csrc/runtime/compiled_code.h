@@ -47,6 +47,19 @@ class CompiledCode {
   // Whether some stage takes over the input's buffer.
   bool takes(size_t input) const { return is_taken_[input]; }
 
+  // An array that each device of a partitioned program holds whole.
+  struct WholeArray {
+    Dims dims;
+    // What makes it, or for a gather what needs it. Empty for an input.
+    std::string op;
+    const Site* site;
+  };
+  bool is_partitioned() const { return is_partitioned_; }
+  // Those of the program's inputs and outputs, and between its stages, that are not small.
+  const std::vector<WholeArray>& replicated_arrays() const { return replicated_arrays_; }
+  // These may be whole along some axes only. They are read from the executables at each call.
+  std::vector<WholeArray> gathered_arrays() const;
+
   // Comes before each run, with a value for each parameter.
   void upload_parameters(std::span<const ir::Scalar> values);
   Outcome run(std::span<const Argument> arguments);
@@ -61,12 +74,18 @@ class CompiledCode {
   pjrt::Buffer run_standalone(const compile::Stage& stage, const pjrt::Buffer* operand,
                               pjrt::Events* queue) const;
   void add_parameters(size_t stage, std::vector<PJRT_Buffer*>& handles) const;
+  void note_replicated_arrays();
+  std::vector<pjrt::Buffer> run_partitioned(size_t stage, std::span<pjrt::Buffer* const> arrays,
+                                            pjrt::Events* queue);
 
   const compile::Compiler& compiler_;
   std::vector<ir::Computation::Input> inputs_;
   size_t output_count_;
   std::vector<bool> is_taken_;
   std::vector<Parameter> parameters_;
+  // If so, the stages keep their computations.
+  bool is_partitioned_;
+  std::vector<WholeArray> replicated_arrays_;
   // Where parameters are packed: all of them, and for each stage the numbers of its own.
   bool packs_parameters_;
   pjrt::Buffer packed_;

@@ -40,6 +40,10 @@ void count_execution(const trace::Cut& cut, const CompiledCode* code, int64_t na
   static Counter& donated_bytes = counter("DonatedBytes");
   (cut.cause.kind == trace::Cause::kEager ? eager_time : time).add(nanoseconds);
   if (code == nullptr) interpret_time.add(nanoseconds);
+  if (code != nullptr && code->is_partitioned()) {
+    ++counter("ExecuteReplicated");
+    metric("ExecuteReplicatedTime").add(nanoseconds);
+  }
   graph_size.add(std::ssize(cut.graph.nodes));
   buffers += std::ssize(cut.outputs);
   for (size_t i = 0; i < cut.inputs.size(); ++i) {
@@ -53,7 +57,8 @@ void count_execution(const trace::Cut& cut, const CompiledCode* code, int64_t na
 }  // namespace
 
 Executor::Executor(int device, const Started& started, const Setup& setup, ErrorLog& errors)
-    : compiler_{*started.devices[device], started.compile_options, setup.disk_cache},
+    : compiler_{*started.devices[device], started.compile_options, setup.disk_cache,
+                pjrt::DeviceGroup(started.devices)},
       programs_(executables_, setup.cached_programs),
       hooks_(setup.interpreter_hooks),
       deterministic_overrides_(started.deterministic_overrides),

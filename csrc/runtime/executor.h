@@ -28,6 +28,8 @@ class Executor {
   // Compiles the program for a preview, without running it.
   void compile(trace::Cut& cut);
 
+  // Any thread may use its client and devices, which never change.
+  const compile::Compiler& compiler() const { return compiler_; }
   Observer& observer() const { return *observer_; }
   size_t cached_program_count() const { return programs_.size(); }
   void set_disk_cache(std::optional<compile::DiskCache> cache) {

@@ -60,7 +60,7 @@ class Interpreter {
       for (const ir::Geometry& result : node.primitive->results)
         slots_.push_back({&results_[slots_.size() - arguments.size()], &result.stored, true});
     }
-    for (const auto& [ref, type] : computation.outputs) slot(ref).type = &type;
+    for (const auto& [ref, type, sharding] : computation.outputs) slot(ref).type = &type;
     for (Ref i = 0; i < std::ssize(arguments); ++i) {
       if (const std::optional<size_t> output = computation.inputs[i].donated_to) {
         slot(computation.outputs[*output].ref).donor = ~i;
@@ -322,7 +322,7 @@ class Interpreter {
   std::vector<pjrt::Buffer> take_outputs() {
     std::vector<pjrt::Buffer> outputs;
     outputs.reserve(computation_.outputs.size());
-    for (const auto& [ref, type] : computation_.outputs) {
+    for (const auto& [ref, type, sharding] : computation_.outputs) {
       outputs.push_back(std::move(results_[ref]));
       client_.set_type(outputs.back(), type);
       outputs.back().count_in(client_.memory(), type.bytes());
@@ -369,7 +369,7 @@ int64_t bytes_to_interpret(const ir::Computation& computation) {
   bytes.reserve(lifetimes.size());
   int64_t growth = 0;
   for (Ref i = 0; i < std::ssize(computation.inputs); ++i) {
-    const auto& [type, donated_to] = computation.inputs[i];
+    const auto& [type, donated_to, sharding] = computation.inputs[i];
     bytes.push_back(donated_to ? type.bytes() : 0);
     if (lifetimes.is_dead_at(~i, 0)) growth -= std::exchange(bytes.back(), 0);
   }

@@ -45,6 +45,7 @@ class Launcher {
   // Whether the tasks that a wait has been interrupted on are complete, or become so in time.
   bool finishes_abandoned_tasks(std::chrono::milliseconds patience);
   void abandon_tasks() { abandoned_ = submitted(); }
+  bool has_abandoned_tasks() const { return completed_ < abandoned_; }
   uint64_t submitted() const { return submitted_; }
   // Inside a task, its own ticket.
   uint64_t current_ticket() const { return completed_ + 1; }

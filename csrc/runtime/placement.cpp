@@ -12,6 +12,8 @@ Placement::Choice Placement::choose(const ir::Graph& graph) {
   int64_t work = 0;
   uint64_t fingerprint = 0;
   for (const ir::Node& node : graph.nodes) {
+    if (node.primitive->marking != ir::Primitive::Marking::kNone)
+      return {Launcher::Start::kAtOnce, 0};
     if (node.primitive->has_peers()) {
       // Only an async node can be left unfinished if its peers are late.
       if (node.primitive->kind != ir::Primitive::Kind::kAsync) return {Launcher::Start::kAtOnce, 0};

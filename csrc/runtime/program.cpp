@@ -21,6 +21,7 @@ Program::Program(const trace::Cut& cut, compile::ScalarPlan plan, int64_t number
       computation_(std::make_shared<const ir::Computation>(plan_.bind(cut.computation()))),
       has_peers_(
           std::ranges::any_of(cut.graph.nodes, &ir::Primitive::has_peers, &ir::Node::primitive)),
+      is_partitioned_(computation_->is_partitioned()),
       runs_(runs) {}
 
 void Program::compile(compile::Executables& executables) {
@@ -39,7 +40,8 @@ const ir::Computation& Program::flat() {
 }
 
 bool Program::can_be_interpreted() {
-  return !has_peers_ || !has_node_of(flat(), ir::Primitive::Kind::kStandalone);
+  return !is_partitioned_ &&
+         (!has_peers_ || !has_node_of(flat(), ir::Primitive::Kind::kStandalone));
 }
 
 int64_t Program::bytes_to_interpret() {

@@ -42,6 +42,7 @@ class Program {
   compile::ScalarPlan plan_;
   std::shared_ptr<const ir::Computation> computation_;
   bool has_peers_;
+  bool is_partitioned_;
   int64_t runs_;
   int64_t runs_when_compiled_ = 0;
   std::unique_ptr<CompiledCode> code_;

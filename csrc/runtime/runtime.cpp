@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "base/timeline.h"
 #include "base/warnings.h"
+#include "ir/control_flow.h"
 #include "ir/storage_primitives.h"
 #include "pjrt/ffi.h"
 #include "pjrt/host_memory.h"
@@ -35,9 +36,15 @@ constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 const NoDestructor<Callbacks> kCallbacks;
 std::atomic<const std::vector<Runtime*>*> running = nullptr;
+std::atomic<bool> stages_uploads = false;
 thread_local const std::string* falling_back = nullptr;
 
 void do_nothing(const pjrt::FfiCall& /*call*/) {}
+
+void tell_if_interrupted(const pjrt::FfiCall& call) {
+  *static_cast<bool*>(call.result(0).data) =
+      std::ranges::any_of(*running.load(), &Runtime::is_running_interrupted_work);
+}
 
 trace::Cause cause_of_reading(const Type& type) {
   if (falling_back != nullptr) {
@@ -110,6 +117,7 @@ const std::vector<Runtime*>& Runtime::all() {
   if (started.compile_options.target.cpu_kernels) {
     kCallbacks->register_kernels(*started.devices[0]);
     pjrt::register_ffi_function<do_nothing>(*started.devices[0], ir::kFenceFunction);
+    pjrt::register_ffi_function<tell_if_interrupted>(*started.devices[0], ir::kInterruptFunction);
   }
   auto runtimes = std::make_unique<std::vector<Runtime*>>();
   for (int device = 0; device < std::ssize(started.devices); ++device) {
@@ -154,12 +162,21 @@ void Runtime::upload(const trace::Place& place, const ir::Geometry& view, const 
   static Counter& buffers = counter("CreateDataHandles");
   const ScopedSpan span(Row::kThisThread, "upload");
   const Stopwatch stopwatch;
-  const auto value = std::make_shared<trace::Value>(std::make_shared<const Type>(view.stored));
-  value->settle(allocate(view.stored.bytes(), [&] {
-    const bool is_block = interprets() && view.stored.bytes() <= kLargestUploadedBlock;
-    return is_block ? client_.upload_as_block(data, view.stored)
-                    : client_.upload(data, view.stored);
-  }));
+  const bool stages = stages_uploads && device_ == 0;
+  const ir::PrimitivePtr mark = stages ? tape().mark_of(*place.storage) : nullptr;
+  trace::ValuePtr value;
+  if (mark && view.dense && view.stored.bytes() == place.storage->bytes() &&
+      view.dtype == mark->results[0].dtype) {
+    value = scattered(data, *mark);
+  } else {
+    value = std::make_shared<trace::Value>(std::make_shared<const Type>(view.stored));
+    value->settle(allocate(view.stored.bytes(), [&] {
+      if (stages) return pjrt::Buffer::staged(data, view.stored.bytes());
+      const bool is_block = interprets() && view.stored.bytes() <= kLargestUploadedBlock;
+      return is_block ? client_.upload_as_block(data, view.stored)
+                      : client_.upload(data, view.stored);
+    }));
+  }
   tape().write(place, view, value);
   time.add(stopwatch.nanoseconds());
   bytes.add(view.stored.bytes());
@@ -191,6 +208,39 @@ void Runtime::copy_from(Runtime& source, trace::Storage& from, trace::Storage& t
   value->settle(allocate(type.bytes(), [&] { return client_.copy_here(original->buffer, type); }));
   tape().write({&to, 0}, ir::Geometry::contiguous(type), value);
   ++copies;
+}
+
+void Runtime::set_staging_uploads(bool stages) { stages_uploads = stages; }
+
+trace::ValuePtr Runtime::scattered(const void* data, const ir::Primitive& mark) {
+  const Type& type = mark.results[0].stored;
+  const auto value = std::make_shared<trace::Value>(std::make_shared<const Type>(type));
+  value->settle(allocate(mark.sharding.shard_type(type).bytes(),
+                         [&] { return compiler().devices.scatter(data, type, mark.sharding); }));
+  return value;
+}
+
+void Runtime::mark(trace::Storage& storage, const ir::PrimitivePtr& mark) {
+  if (trace::Capture::current() != nullptr || tape_.mark_of(storage) == mark)
+    return tape().mark(storage, mark);
+  const trace::Held value = tape_.contents_of(storage).value;
+  const bool is_at_hand = value && value->settled && !value->is_in_flight && !value->error &&
+                          !value->data_error && value->buffer.sharding().is_replicated();
+  if (!is_at_hand) return tape_.mark(storage, mark);
+  std::vector<std::byte> copy(value->buffer.is_staged() ? 0 : value->type->bytes());
+  if (!copy.empty()) client_.download(value->buffer, *value->type, 0, copy);
+  tape_.mark(storage, mark, scattered(copy.empty() ? value->buffer.data() : copy.data(), *mark));
+}
+
+std::optional<ShardedShape> Runtime::sharding_of(trace::Storage& storage) {
+  if (const ir::PrimitivePtr mark = tape().mark_of(storage))
+    return ShardedShape{mark->results[0].stored.dims, mark->sharding};
+  if (trace::Capture::current() != nullptr) return std::nullopt;
+  const auto [value, pending, type] = tape_.contents_of(storage);
+  if (!value || pending) return std::nullopt;
+  launcher_->wait_until([&value = value] { return value->settled.load(); });
+  if (value->error || value->buffer.is_staged()) return std::nullopt;
+  return ShardedShape{value->type->dims, value->buffer.sharding()};
 }
 
 uintptr_t Runtime::address_of(trace::Storage& storage) {

@@ -76,6 +76,13 @@ class Runtime {
   void copy_from(Runtime& source, trace::Storage& from, trace::Storage& to);
   // The storage's value, computed. Absent if it was never written.
   trace::Held computed(trace::Storage& storage);
+  // For SPMD. Uploads then stay on the host until they are marked or used.
+  static void set_staging_uploads(bool stages);
+  const compile::Compiler& compiler() const { return executor_.compiler(); }
+  // A value that is there already is divided at once, and any other by its program.
+  void mark(trace::Storage& storage, const ir::PrimitivePtr& mark);
+  // The mark, or else what the last program made of it. Absent if it is pending, or an upload.
+  std::optional<ShardedShape> sharding_of(trace::Storage& storage);
   // The address of the buffer that holds the storage, once it is computed.
   uintptr_t address_of(trace::Storage& storage);
 
@@ -103,6 +110,8 @@ class Runtime {
   void set_disk_cache(std::optional<compile::DiskCache> cache);
   // Whether work that the user has interrupted a wait for is still not done after a short while.
   bool is_stuck_since_interrupt();
+  // Whether the work that is running is such.
+  bool is_running_interrupted_work() const { return launcher_->has_abandoned_tasks(); }
   // For an interrupt that came between waits.
   void note_interrupt() { launcher_->abandon_tasks(); }
   // Whether this thread's recording may be refused, if it updates all that is on the device too.
@@ -127,6 +136,7 @@ class Runtime {
   // Makes a new buffer of `bytes`. Work that is waiting is launched first if it keeps much memory
   // from being freed, and also if the buffer is refused.
   pjrt::Buffer allocate(int64_t bytes, const std::function<pjrt::Buffer()>& make);
+  trace::ValuePtr scattered(const void* data, const ir::Primitive& mark);
   // If work has been cancelled for want of memory, undoes its writes, and throws.
   void raise_refusal(ErrorLog::Whose whose = ErrorLog::Whose::kOwn);
   void watch_effects();

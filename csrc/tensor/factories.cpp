@@ -15,7 +15,8 @@ c10::ScalarType checked_options(std::optional<c10::ScalarType> dtype,
                                 std::optional<c10::Layout> layout, std::optional<bool> pinned) {
   TORCH_CHECK(layout.value_or(at::kStrided) == at::kStrided, "xla tensors must be strided");
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  check_supported(to_dtype(c10::dtype_or_default(dtype)));
+  if (!c10::isFloat8Type(c10::dtype_or_default(dtype)))
+    check_supported(to_dtype(c10::dtype_or_default(dtype)));
   return c10::dtype_or_default(dtype);
 }
 

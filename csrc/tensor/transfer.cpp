@@ -6,6 +6,7 @@
 
 #include "runtime/runtime.h"
 #include "tensor/errors.h"
+#include "tensor/float8.h"
 #include "tensor/guard.h"
 #include "tensor/tensor.h"
 #include "trace/capture.h"
@@ -25,6 +26,7 @@ void upload(const trace::Place& place, const ir::Geometry& view, const at::Tenso
 }  // namespace
 
 at::Tensor to_host(const at::Tensor& tensor) {
+  if (is_float8(tensor)) return retyped(to_host(retyped(tensor, at::kByte)), tensor.scalar_type());
   const DeviceScope scope = on_device_of(tensor);
   const ir::Geometry view = geometry_of(tensor);
   at::Tensor host = at::detail::empty_strided_cpu(view.sizes, view.strides, tensor.scalar_type());
@@ -39,6 +41,7 @@ at::Tensor to_host(const at::Tensor& tensor) {
 }
 
 at::Tensor to_device(const at::Tensor& host) {
+  if (is_float8(host)) return retyped(to_device(retyped(host, at::kByte)), host.scalar_type());
   const ir::Geometry view = geometry_of(host);
   check_supported(view.dtype);
   at::Tensor tensor = new_tensor(view);
@@ -50,6 +53,7 @@ at::Tensor to_device(const at::Tensor& host) {
 }
 
 void give_bytes_a_dtype(const at::Tensor& tensor) {
+  if (is_float8(tensor)) return;
   const DeviceScope scope = on_device_of(tensor);
   const ir::Geometry view = geometry_of(tensor);
   trace::Storage& storage = storage_of(tensor);
@@ -69,6 +73,8 @@ void give_bytes_a_dtype(const at::Tensor& tensor) {
 }
 
 void write_from_host(const at::Tensor& to, const at::Tensor& host) {
+  if (is_float8(to))
+    return write_from_host(retyped(to, at::kByte), retyped(host.to(to.scalar_type()), at::kByte));
   const DeviceScope scope = on_device_of(to);
   at::assert_no_internal_overlap(to);
   const ir::Geometry view = geometry_of(to);

@@ -21,6 +21,7 @@ Capture::Capture() : outer_(std::exchange(capturing, this)) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a malformed primitive of ours would throw.
 Capture::~Capture() {
+  tape_->stand_in_for = nullptr;
   tape_->retire(finished_ ? std::move(*finished_) : tape_->take());
   capturing = outer_;
 }
@@ -35,6 +36,20 @@ void Capture::add_operand(Storage& storage, const Type& type) {
   operands_.push_back(std::make_shared<Value>(std::make_shared<const Type>(type)));
   tape_->write({&storage, 0}, ir::Geometry::contiguous(type), operands_.back());
   first_values_[&storage] = operands_.back();
+}
+
+void Capture::allow_closure(Tape& outside, std::vector<Held>& closure) {
+  tape_->stand_in_for = [&, this](Storage& storage) -> Storage& {
+    if (const auto known = stand_ins_.find(&storage); known != stand_ins_.end())
+      return known->second;
+    const Tape::Contents contents = outside.contents_of(storage);
+    Storage& stand_in = stand_ins_.try_emplace(&storage, storage.bytes(), *tape_).first->second;
+    if (contents.value) {
+      add_operand(stand_in, *contents.type);
+      closure.push_back(contents.value);
+    }
+    return stand_in;
+  };
 }
 
 void Capture::add_scalar(Storage& storage, DType dtype) {

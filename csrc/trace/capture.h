@@ -33,6 +33,9 @@ class Capture {
   void add_scalar(Storage& storage, DType dtype);
   // A scalar that stands for the next random key of whichever call the primitive serves.
   ir::Scalar draw_random_key();
+  // From now on a storage from outside may be read. Each is one more operand, whose value, as it is
+  // on `outside` now, is added to `closure`.
+  void allow_closure(Tape& outside, std::vector<Held>& closure);
   // Whether one of those storages has been written since.
   bool is_changed(Storage& storage);
 
@@ -64,6 +67,7 @@ class Capture {
   std::vector<DType> parameters_;
   std::map<const Storage*, ValuePtr> first_values_;
   int64_t random_keys_ = 0;
+  std::map<const Storage*, Storage> stand_ins_;
 };
 
 // Templates captured under an earlier number may refer to something that is gone, like a group.

@@ -157,8 +157,11 @@ std::exception_ptr Cut::error_of_lost_input() const {
 
 ir::Computation Cut::computation() const {
   ir::Computation computation{graph};
-  for (const Input& input : inputs)
-    computation.inputs.push_back({*input.value->type, input.donated_to});
+  for (const Input& input : inputs) {
+    const Value& value = *input.value;
+    computation.inputs.push_back(
+        {*value.type, input.donated_to, value.settled ? value.buffer.sharding() : Sharding()});
+  }
   for (const Output& output : outputs)
     computation.outputs.push_back({output.ref, *output.value->type});
   return computation;
@@ -171,6 +174,7 @@ CacheKey Cut::key() const {
   append_list(key, graph.operands);
   for (const Input& input : inputs) {
     append_type(key, *input.value->type);
+    input.value->buffer.sharding().append_to(key);
     key.push_back(input.donated_to ? static_cast<int64_t>(*input.donated_to) : -1);
   }
   for (const Output& output : outputs) {

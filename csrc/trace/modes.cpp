@@ -9,6 +9,7 @@ namespace {
 
 std::atomic<bool> is_process_eager = false;
 std::mutex regions_mutex;
+thread_local bool may_cut_anywhere = false;
 
 }  // namespace
 
@@ -42,7 +43,10 @@ uint64_t end_region() {
 
 bool is_in_region() { return UserThread::current()->is_eager_inside.load().has_value(); }
 
+void set_may_cut_anywhere(bool may_cut) { may_cut_anywhere = may_cut; }
+
 bool must_stay_whole() {
+  if (may_cut_anywhere) return false;
   const UserThread& thread = *UserThread::current();
   std::scoped_lock lock(regions_mutex);
   return std::ranges::any_of(thread.regions, &UserThread::Region::must_stay_whole);

@@ -18,6 +18,8 @@ void begin_region(bool must_stay_whole);
 uint64_t end_region();
 bool is_in_region();
 bool must_stay_whole();
+// While this is on, the calling thread may end a program in any region.
+void set_may_cut_anywhere(bool may_cut);
 void add_to_regions(UserThread& thread, const ir::Graph& graph);
 
 }  // namespace torch_pjrt::trace

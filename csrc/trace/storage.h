@@ -35,6 +35,8 @@ class Storage {
   // Absent until something is written.
   Held value_;
   std::shared_ptr<const Sharing> sharing_;
+  // If set, every value that it gets passes through this, and so keeps the user's sharding.
+  ir::PrimitivePtr mark_;
   // Disjoint ranges written since, by first byte. They are joined by a read that spans them, or by
   // the next cut of the thread that wrote the first.
   std::map<int64_t, Held> pieces_;

@@ -18,6 +18,12 @@ uint64_t next_recording_number() {
 
 Length Tape::record(const ir::PrimitivePtr& primitive, std::span<const Place> operands,
                     std::span<const ir::Scalar> scalars, std::span<const Place> results) {
+  std::vector<Place> stand_ins;
+  if (stand_in_for) {
+    for (const Place& place : operands)
+      stand_ins.push_back({&readable(*place.storage), place.offset});
+    operands = stand_ins;
+  }
   const auto lock = begin_call();
   for (const Place& place : operands) claim(*place.storage);
   for (const Place& place : results) claim(*place.storage);

@@ -34,6 +34,14 @@ class Tape : public std::enable_shared_from_this<Tape> {
   // Keeps XLA from moving later uses of the storage ahead, or merging them with earlier ones.
   void fence(Storage& storage);
 
+  // Gives the storage a mark, which its later values keep. `ready`, if given, has the present bytes
+  // and is divided so already.
+  void mark(Storage& storage, const ir::PrimitivePtr& mark, const ValuePtr& ready = nullptr);
+  void forget_mark(Storage& storage);
+  ir::PrimitivePtr mark_of(Storage& storage);
+  // For a capture's tape: what to read in the place of a storage of another tape.
+  std::function<Storage&(Storage&)> stand_in_for;
+
   struct Contents {
     Held value;  // Absent if the storage was never written.
     bool pending;
@@ -104,6 +112,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Source locate(const Place& place, const ir::Geometry& view);
   void store(const Place& place, const ir::Geometry& view, const ValuePtr& value);
   void replace(Storage& storage, const ValuePtr& value);
+  void replace_unmarked(Storage& storage, const ValuePtr& value);
+  Storage& readable(Storage& storage) const;
   void add_piece(Storage& storage, int64_t begin, const ValuePtr& value);
   void put_piece(Storage& storage, int64_t begin, const ValuePtr& value);
   void drop_pieces(Storage& storage);

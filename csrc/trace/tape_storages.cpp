@@ -49,13 +49,23 @@ void Tape::write(const Place& place, const ir::Geometry& view, const ValuePtr& v
   store(place, view, value);
 }
 
-void Tape::share(Storage& to, Storage& from) {
+Storage& Tape::readable(Storage& storage) const {
+  return stand_in_for && storage.tape_ != this ? stand_in_for(storage) : storage;
+}
+
+void Tape::share(Storage& to, Storage& source) {
+  Storage& from = readable(source);
   const auto lock = begin_call();
   claim(to);
   claim(from);
   join(from);
   if (&to == &from || !from.value_) return;
+  // A copy of a marked storage is marked alike, and its value needs no node for that.
+  const bool takes_mark =
+      from.mark_ && to.bytes_ == from.bytes_ && (!to.mark_ || to.mark_ == from.mark_);
+  if (takes_mark) to.mark_.reset();
   store({&to, 0}, ir::Geometry::contiguous(*from.value_->type), from.value_.get());
+  if (takes_mark) to.mark_ = from.mark_;
   if (site_ == nullptr || to.value_.get() != from.value_.get()) return;
   note_sharing(to, true);
   if (!from.sharing_ || !from.sharing_->is_copy) note_sharing(from, false);
@@ -70,7 +80,29 @@ void Tape::fence(Storage& storage) {
   replace(storage, *append(ir::fence_primitive(*storage.value_->type), source, {}));
 }
 
-Tape::Contents Tape::contents_of(Storage& storage) {
+void Tape::mark(Storage& storage, const ir::PrimitivePtr& mark, const ValuePtr& ready) {
+  const auto lock = begin_call();
+  claim(storage);
+  join(storage);
+  if (storage.mark_ == mark) return;
+  storage.mark_.reset();
+  const ValuePtr value = ready ? ready : defined(storage, mark->results[0].dtype);
+  storage.mark_ = mark;
+  replace(storage, value);
+}
+
+void Tape::forget_mark(Storage& storage) {
+  std::scoped_lock lock(mutex_);
+  storage.mark_.reset();
+}
+
+ir::PrimitivePtr Tape::mark_of(Storage& storage) {
+  std::scoped_lock lock(mutex_);
+  return storage.tape_ == this ? storage.mark_ : nullptr;
+}
+
+Tape::Contents Tape::contents_of(Storage& source) {
+  Storage& storage = readable(source);
   const auto lock = begin_call(false);
   claim(storage);
   join(storage);
@@ -203,6 +235,19 @@ void Tape::store(const Place& place, const ir::Geometry& view, const ValuePtr& v
 }
 
 void Tape::replace(Storage& storage, const ValuePtr& value) {
+  const ir::PrimitivePtr& mark = storage.mark_;
+  if (!mark) return replace_unmarked(storage, value);
+  const Type& type = mark->results[0].stored;
+  if (value->settled && *value->type == type && value->buffer.sharding() == mark->sharding)
+    return replace_unmarked(storage, value);
+  const std::array source = {Source{ref_of(value), 0}};
+  const ValuePtr marked = *append(mark, source, {});
+  const std::shared_ptr<const Type> own_type = marked->type;
+  replace_unmarked(storage, marked);
+  marked->type = own_type;  // The sharding is of these axes.
+}
+
+void Tape::replace_unmarked(Storage& storage, const ValuePtr& value) {
   const ValuePtr& old = storage.value_.get();
   if (old || storage.link_) log_change(storage, std::nullopt, old);
   if (old && own_ != nullptr && maker_of(*value) == own_ && value->predecessor == ir::kNoRef) {

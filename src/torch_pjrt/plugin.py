@@ -13,6 +13,7 @@ from torch_pjrt import cgroups, debugging, ranks, settings, stores
 from torch_pjrt.compile import disk_cache
 from torch_pjrt.plugins import descriptions, discovery
 from torch_pjrt.plugins.descriptions import Description
+from torch_pjrt.spmd import mode
 
 __all__ = ["Description", "register"]
 
@@ -100,6 +101,7 @@ def expected_device_count() -> int:
 def choose() -> Setup:
     settings.check_all()
     _check_what_cannot_be_honoured()
+    mode.apply_settings()
     chosen, place = description(), ranks.place()
     client_options = {**chosen.client_options(place), **settings.client_options()}
     if isinstance(fraction := client_options.get("memory_fraction"), int):
@@ -141,8 +143,6 @@ def choose() -> Setup:
 
 
 def _check_what_cannot_be_honoured() -> None:
-    for name in filter(settings.flag, settings.SPMD):
-        raise NotImplementedError(f"{name} asks for SPMD, which is not available")
     for name in filter(settings.flag, settings.NARROWER_DTYPES):
         warnings.warn(
             f"{name} has no effect: a tensor has the dtype that it says. Convert the model and its "

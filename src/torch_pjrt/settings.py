@@ -89,6 +89,8 @@ memory_pool = _variable("TORCH_PJRT_MEMORY_POOL", flag, default=True)
 # The job.
 use_torch_xla = _variable("USE_TORCH_XLA", text)
 cpu_devices = _variable("CPU_NUM_DEVICES", integer, least=1)
+spmd = _variable("XLA_USE_SPMD", flag)
+auto_spmd = _variable("XLA_AUTO_SPMD", flag)
 rank = _variable("RANK", integer, least=0)
 world_size = _variable("WORLD_SIZE", integer, least=1)
 process_rank = _variable("PJRT_LOCAL_PROCESS_RANK", integer, least=0)
@@ -132,7 +134,6 @@ hlo_source_lines = _variable("XLA_HLO_DEBUG", flag)
 metrics_file = _variable("XLA_METRICS_FILE", text)
 
 # What PyTorch/XLA did on request, and this device does not.
-SPMD = ("XLA_USE_SPMD", "XLA_AUTO_SPMD")
 NARROWER_DTYPES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
-for _name in SPMD + NARROWER_DTYPES:
+for _name in NARROWER_DTYPES:
     _variable(_name, flag)

@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
 from torch_pjrt import _C, ranks, settings
+
+_Result = TypeVar("_Result")
 
 _syncs_at_last_step: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
@@ -17,6 +20,7 @@ _syncs_at_last_step: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDict
 @dataclasses.dataclass
 class _Progress:
     has_failed: bool = False
+    has_compiled_call: bool = False
 
 
 _progress = ranks.per_rank(_Progress)
@@ -31,12 +35,31 @@ def end_step(cause: str, wait: bool = False) -> None:
     """A sync, with what explain() should say of it."""
     _C.count_sync()
     _C.increment("MarkStep")
+    _progress().has_compiled_call = False
     _C.sync(wait or settings.sync_waits(), cause)
 
 
 def wait() -> None:
-    """Waits for the programs that have been launched, and raises their errors."""
+    """Waits for the programs that have been launched, and raises their errors.
+
+    A call of a function of torch.compile since the last sync counts as launched.
+    """
+    progress = _progress()
+    if progress.has_compiled_call and not _C.is_in_region():
+        progress.has_compiled_call = False
+        _C.sync(False, "the host waited for a compiled call")
     _C.wait(True)
+
+
+def run_compiled(call: Callable[[list[Any]], _Result], arguments: list[Any]) -> _Result:
+    """In eager mode the call is one program, as a step is."""
+    if not _C.is_eager():
+        _progress().has_compiled_call = True
+        return call(arguments)
+    with region(must_stay_whole=False):
+        result = call(arguments)
+        _C.sync(settings.sync_waits(), "a compiled call ended in eager mode")
+    return result
 
 
 @dataclasses.dataclass

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_pjrt import _C, device_module
+from torch_pjrt import _C, device_module, settings
+from torch_pjrt.spmd import manual, mode
+from torch_pjrt.spmd import sharding as shardings
 from torch_xla import _nested, backends
 from torch_xla.debug import metrics
 
@@ -73,9 +75,54 @@ def _clear_pending_irs(device: device_module.Device) -> None:
 
 
 def _get_xla_sharding_spec(t: torch.Tensor) -> str:
-    """Empty, since no tensor is sharded."""
+    """In XLA's spelling. It is empty outside SPMD, and for a pending tensor that has no mark."""
     _storage_of(t)
-    return ""
+    found = _C.sharding_of(t) if mode.is_on() else None
+    return found[0] if found else ""
+
+
+def _get_xla_sharding_specs(tensors: Tensors) -> list[str]:
+    return [_get_xla_sharding_spec(t) for t in tensors]
+
+
+def _get_xla_sharding_type(t: torch.Tensor) -> int | None:
+    """A value of ShardingType."""
+    if "last_tile_dim_replicate" in (spec := _get_xla_sharding_spec(t)):
+        return 5
+    return {"": None, "{replicated}": 0, "{manual}": 4}.get(spec, 3)
+
+
+def _xla_mark_sharding(t: torch.Tensor, op_sharding: shardings.Sharding) -> None:
+    mode.require("_xla_mark_sharding")
+    shardings.mark(t, op_sharding)
+
+
+def _global_tensor_from_cpu_shards(
+    shards: Tensors, op_sharding: shardings.Sharding, global_shape: Sequence[int] | None = None
+) -> torch.Tensor:
+    if global_shape is None:
+        axes = zip(shards[0].shape, op_sharding.tiles, strict=True)
+        global_shape = [size * tiles for size, tiles in axes]
+    whole = shardings.join(shards, op_sharding, global_shape).to("xla")
+    _xla_mark_sharding(whole, op_sharding)
+    return whole
+
+
+def _xla_spmd_reduce_scatter(
+    kind: str, t: torch.Tensor, scale: float, dim: int, count: int, groups: Sequence[Sequence[int]]
+) -> torch.Tensor:
+    size = len(groups[0]) if groups else device_module.device_count()
+    if count != size or t.size(dim) % count:
+        raise ValueError(
+            f"reduce_scatter: expected the group's size, {size}, as a divisor of {t.size(dim)}, "
+            f"got {count}"
+        )
+    return manual.reduce(kind, t, scale, groups, dim)
+
+
+def _get_xla_tensor_dimension_size(t: torch.Tensor, dim: int) -> torch.Tensor:
+    """No size is dynamic here."""
+    return torch.tensor(t.size(dim), dtype=torch.int32, device=t.device)
 
 
 def _get_xla_tensor_debug_info(t: torch.Tensor) -> str:
@@ -103,3 +150,7 @@ def _xla_set_mat_mul_precision(p: str) -> None:
 _xla_get_mat_mul_precision = backends.get_mat_mul_precision
 _xla_metrics_report = metrics.metrics_report
 _get_executed_fallback_ops = metrics.executed_fallback_ops
+_get_xla_op_sharding = shardings.sharding_of
+_xla_clear_sharding = shardings.clear
+_xla_get_auto_sharding = settings.auto_spmd
+_xla_spmd_all_reduce = manual.reduce

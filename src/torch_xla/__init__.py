@@ -1,6 +1,18 @@
 """The import names of PyTorch/XLA 2.9, over torch_pjrt."""
 
-from torch_xla import _XLAC, amp, backends, core, debug, distributed, experimental, runtime, utils
+from torch_xla import (
+    _XLAC,
+    _ops,
+    _unbuilt,
+    amp,
+    backends,
+    core,
+    debug,
+    distributed,
+    experimental,
+    runtime,
+    utils,
+)
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices
 from torch_xla._launching import launch
 from torch_xla._steps import compile, step, sync
@@ -31,5 +43,7 @@ __all__ = [
     "utils",
 ]
 
+_ops.define()
+_unbuilt.install()
 # Last, since a plugin's package imports this one.
 experimental.plugins.use_dynamic_plugins()

@@ -23,7 +23,7 @@ def real_devices() -> list[str]:
 
 
 def device_count() -> int:
-    return device_module.device_count()
+    return runtime.addressable_device_count()
 
 
 def manual_seed(seed: int, device: device_module.Device = None) -> None:

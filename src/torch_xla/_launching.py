@@ -62,6 +62,8 @@ def _call_with_ordinal(fn: Callable[..., object], args: Sequence[object]) -> Non
 
 def run_on_ranks(call: Callable[[], Any], start_method: str) -> dict[int, Any]:
     """Each rank's result, by its ordinal."""
+    if runtime.is_spmd():
+        raise NotImplementedError("launch: under SPMD this process drives all the devices")
     if dist.is_torchelastic_launched():
         return {runtime.global_ordinal(): _to_the_end(call)}
     if start_method == "thread":

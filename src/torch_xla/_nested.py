@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import types
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -71,8 +71,26 @@ def _with_entries(
     return result
 
 
-def to_device(data: Any, device: torch.device | str) -> Any:
-    return rewrite(data, torch.is_tensor, lambda tensor: tensor.to(device))
+def to_device(data: Any, device: torch.device | str, input_sharding: Any = None) -> Any:
+    """`input_sharding` is a ShardingSpec, or a dict with one, or None, for each key of `data`."""
+    if isinstance(input_sharding, Mapping):
+        if not isinstance(data, MutableMapping):
+            raise ValueError(
+                f"input_sharding: expected a dict as a batch, got {type(data).__name__}"
+            )
+        if unknown := [key for key in data if key not in input_sharding]:
+            raise KeyError(f"input_sharding has no entry for the batch's {unknown}")
+        sent = copy.copy(data)
+        sent.update({k: to_device(v, device, input_sharding[k]) for k, v in data.items()})
+        return sent
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(device)
+        if input_sharding is not None and input_sharding.can_apply(tensor):
+            input_sharding.apply(tensor)
+        return tensor
+
+    return rewrite(data, torch.is_tensor, send)
 
 
 def is_on_xla(item: object) -> bool:

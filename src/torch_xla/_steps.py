@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch_pjrt import debugging, ranks, settings, steps
 from torch_xla import _closures
@@ -14,6 +15,7 @@ from torch_xla.debug import metrics
 
 # A `with` statement makes a new object each time round, so its graphs are kept by its line.
 _graphs_by_line: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+_graphs_by_function = WeakKeyDictionary[Callable[..., Any], set[int]]()
 _traced = ranks.per_rank(threading.Event)
 
 
@@ -74,6 +76,14 @@ class _Compiled(contextlib.ContextDecorator):
         self._graphs.add(region.fingerprint)
 
 
+def _graphs_of(function: Callable[..., Any]) -> set[int]:
+    """They belong to the function, however often it is wrapped."""
+    try:
+        return _graphs_by_function.setdefault(function, set())
+    except TypeError:  # It has no hash, or takes no weak reference.
+        return set()
+
+
 def compile(
     f: Callable[..., Any] | None = None,
     full_graph: bool = False,
@@ -90,7 +100,7 @@ def compile(
         raise TypeError(f"compile: expected a function or a module, got {type(f).__name__}")
     title = f"torch_xla.compile({name or getattr(f, '__name__', '')})"
     if f is not None:
-        return _Compiled(title, full_graph, max_different_graphs, set())(f)
+        return _Compiled(title, full_graph, max_different_graphs, _graphs_of(f))(f)
     caller = sys._getframe(1)
     graphs = _graphs_by_line[caller.f_code.co_filename, caller.f_lineno]
     return _Compiled(title, full_graph, max_different_graphs, graphs)

@@ -7,7 +7,8 @@ import torch
 
 from torch_pjrt import _C, device_module, plugin, ranks
 from torch_pjrt.compile import disk_cache
-from torch_xla import _replication, _unbuilt
+from torch_pjrt.spmd import mode
+from torch_xla import _replication
 from torch_xla.experimental import plugins
 
 
@@ -56,7 +57,8 @@ def local_process_count() -> int:
 
 
 def addressable_device_count() -> int:
-    return device_module.device_count()
+    """Under SPMD it is 1, since `xla:0` stands for them all."""
+    return 1 if is_spmd() else addressable_runtime_device_count()
 
 
 def local_device_count() -> int:
@@ -71,8 +73,12 @@ def host_index() -> int:
     return plugins._registered.get(plugin.device_type() or "", plugins.DevicePlugin()).host_index()
 
 
-global_runtime_device_count = global_device_count
-addressable_runtime_device_count = addressable_device_count
+def addressable_runtime_device_count() -> int:
+    return device_module.device_count()
+
+
+def global_runtime_device_count() -> int:
+    return process_count() * addressable_runtime_device_count()
 
 
 def runtime_device_attributes(device: str) -> dict[str, Any]:
@@ -80,8 +86,8 @@ def runtime_device_attributes(device: str) -> dict[str, Any]:
     kind, _, number = str(device).partition(":")
     own: device_module.Device = device
     if kind == device_type() and number.isdecimal():
-        own = int(number) - process_index() * addressable_device_count()
-        if not 0 <= own < addressable_device_count():
+        own = int(number) - process_index() * addressable_runtime_device_count()
+        if not 0 <= own < addressable_runtime_device_count():
             raise ValueError(f"expected a device of this process, got {device}")
     with device_module.device(own):
         return dict(_C.device_description()["attributes"])
@@ -89,17 +95,20 @@ def runtime_device_attributes(device: str) -> dict[str, Any]:
 
 def global_runtime_device_attributes() -> list[dict[str, Any]]:
     """Other processes' devices are taken to be like this one's."""
-    own = [runtime_device_attributes(f"xla:{index}") for index in range(addressable_device_count())]
+    own = [
+        runtime_device_attributes(f"xla:{index}")
+        for index in range(addressable_runtime_device_count())
+    ]
     everyones = enumerate(own * process_count())
     return [attributes | {"name": f"{device_type()}:{number}"} for number, attributes in everyones]
 
 
-def use_spmd(auto: bool = False) -> NoReturn:
-    raise NotImplementedError(f"use_spmd: {_unbuilt.SPMD}")
+def use_spmd(auto: bool = False) -> None:
+    mode.turn_on(auto)
 
 
 def is_spmd() -> bool:
-    return False
+    return mode.is_on()
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:

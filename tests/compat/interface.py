@@ -272,20 +272,3 @@ torch_xla._XLAC
     _get_buffer_donation(t)
     _clear_pending_irs(device)
 """
-
-UNBUILT = {
-    "torch_xla.distributed.spmd": "Mesh HybridMesh set_global_mesh get_global_mesh get_1d_mesh "
-    "mark_sharding mark_sharding_with_gradients annotate_custom_sharding clear_sharding shard_as "
-    "enable_manual_sharding disable_manual_sharding ShardingSpec XLAShardedTensor XLAShard "
-    "auto_policy apply_backward_optimization_barrier",
-    "torch_xla.distributed.spmd.debugging": "visualize_tensor_sharding",
-    "torch_xla.experimental.xla_sharding": "Mesh mark_sharding",
-    "torch_xla.experimental.spmd_fully_sharded_data_parallel": "SpmdFullyShardedDataParallel",
-    "torch_xla.experimental.distributed_checkpoint": "SPMDSavePlanner SPMDLoadPlanner "
-    "prime_optimizer CheckpointManager",
-    "torch_xla.experimental.scan": "scan",
-    "torch_xla.experimental.scan_layers": "scan_layers",
-    "torch_xla.experimental.gradient_accumulation": "gradient_accumulation",
-    "torch_xla.experimental.fori_loop": "while_loop fori_loop",
-    "torch_xla.experimental.custom_kernel": "flash_attention",
-}

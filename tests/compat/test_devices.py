@@ -56,9 +56,7 @@ def test_libraries_learn_that_there_is_no_tpu():
             ask()
 
 
-def test_spmd_is_off_and_says_so():
-    with pytest.raises(NotImplementedError, match="SPMD"):
-        xr.use_spmd()
+def test_spmd_is_off_until_it_is_asked_for():
     assert not xr.is_spmd()
     assert torch_xla._XLAC._get_xla_sharding_spec(torch.ones(1, device="xla")) == ""
 

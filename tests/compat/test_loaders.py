@@ -86,7 +86,6 @@ def test_a_step_trace_takes_the_place_of_the_loaders_sync():
         (["xla:0", "xla:1"], {}, ValueError, "one device"),
         (["xla:1"], {}, ValueError, "one xla device"),
         (["xla"], {"batches_per_execution": 0}, ValueError, "at least 1, got 0"),
-        (["xla"], {"input_sharding": object()}, NotImplementedError, "SPMD"),
     ],
 )
 def test_bad_arguments_are_named(devices, options, error, message):

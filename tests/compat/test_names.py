@@ -7,10 +7,11 @@ import operator
 import re
 
 import pytest
-from interface import EVERYDAY, UNBUILT
+from interface import EVERYDAY
 from support import ROOT
 
 import torch_xla
+from torch_xla import _unbuilt
 
 
 def listed():
@@ -43,7 +44,7 @@ def test_every_name_is_used_by_a_test_of_its_behaviour():
     files = ["compat/test_*.py", "debugging/*.py", "test_torch_xla.py", "test_disk_cache.py"]
     for path in [
         p
-        for name in [*files, "*/test_xm.py", "*/test_adapters.py", "plugins/test_*.py"]
+        for name in [*files, "*/test_xm.py", "*/test_adapters.py", "plugins/test_*.py", "spmd/*.py"]
         for p in (ROOT / "tests").glob(name)
     ]:
         for node in ast.walk(ast.parse(path.read_text())):
@@ -52,14 +53,16 @@ def test_every_name_is_used_by_a_test_of_its_behaviour():
     assert unused == []
 
 
-def test_what_is_not_built_imports_and_raises_when_used():
-    for module, names in UNBUILT.items():
+def test_what_is_not_built_imports_raises_when_used_and_is_in_the_manual():
+    manual = (ROOT / "docs/migrating.md").read_text()
+    for module, (_, names) in _unbuilt.NAMES.items():
         for name in names.split():
-            with pytest.raises(NotImplementedError, match=name):
-                getattr(importlib.import_module(module), name)(1, option=2)
-    xs = importlib.import_module("torch_xla.distributed.spmd")
-    assert not isinstance(1, xs.XLAShardedTensor)
-    assert xs.ShardingType.TILED == 3
+            with pytest.raises(NotImplementedError, match=f"{name} is not available: .+"):
+                getattr(importlib.import_module(f"torch_xla.{module}"), name)(1, option=2)
+            assert re.search(f"`{module}` .*`{name}`", manual), name
+    assert importlib.import_module("torch_xla.amp.syncfree.adam").Adam is torch_xla.amp.syncfree.Adam
+    with pytest.raises(ImportError):
+        importlib.import_module("torch_xla.no_such_module")
 
 
 def test_the_usual_modules_are_attributes_of_the_package():

@@ -44,9 +44,6 @@ def test_what_cannot_be_honoured_is_not_passed_over(monkeypatch):
     monkeypatch.setenv("XLA_DOWNCAST_BF16", "1")
     with pytest.warns(UserWarning, match="XLA_DOWNCAST_BF16 has no effect"):
         plugin.choose()
-    monkeypatch.setenv("XLA_USE_SPMD", "1")
-    with pytest.raises(NotImplementedError, match="XLA_USE_SPMD"):
-        plugin.choose()
 
 
 def test_without_a_default_the_device_must_be_named(monkeypatch):

@@ -16,6 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+import torch_xla
+
 
 def group_with_several_backends():
     assert dist.new_group(backend="cpu:gloo").name() != "undefined"
@@ -104,7 +106,16 @@ def group_on_a_device():
     assert dist.get_backend() == "xla"
 
 
+def ddp_as_one_program():
+    model = DistributedDataParallel(nn.Linear(2, 1).to("xla"))
+    step = torch_xla.compile(lambda batch: model(batch).sum().backward(), full_graph=True)
+    for _ in range(3):
+        step(torch.full((1, 2), float(dist.get_rank())).to("xla"))
+    same(model.module.weight.grad, torch.full((1, 2), 1.5))
+
+
 SCENARIOS = {
+    "let_ddp_order_its_buckets": ddp_as_one_program,
     "take_an_xla_device_id": group_on_a_device,
     "synchronize_batch_norm": batch_norm_over_ranks,
     "keep_a_default_backend": group_with_several_backends,

@@ -4,10 +4,12 @@ import pytest
 import torch
 from following import Block
 from needed import needs
-from support import counter, fallbacks, same, settle
-from torch import nn
+from support import counter, executions, fallbacks, same, settle
+from torch import _higher_order_ops, nn
 from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.utils import checkpoint
+
+from torch_xla import _XLAC
 
 
 def check_steps(make_optimizer, make_model=lambda: nn.Linear(4, 3), draw=lambda: torch.randn(5, 4)):
@@ -182,3 +184,33 @@ def test_a_fake_tensor_made_on_xla_meets_one_on_its_first_device():
 def test_operands_that_promote_to_complex32_say_so():
     with pytest.raises(NotImplementedError, match="complex32"):
         torch.ones(2, dtype=torch.half, device="xla") * 2j
+
+
+def check_control_flow(function):
+    rows = torch.randn(64, 2)
+    given, expected = rows.to("xla"), function(rows)
+    settle()
+    result = function(given)
+    assert executions() == 0
+    assert len(_XLAC._get_xla_tensors_text([result]).splitlines()) < 40
+    same(result, expected)
+
+
+@needs("branch_on_the_device")
+def test_cond():
+    check_control_flow(lambda x: torch.cond(x.sum() > 0, lambda: x + 1, lambda: x * 2))
+
+
+@needs("loop_on_the_device")
+def test_while_loop():
+    check_control_flow(lambda x: torch.while_loop(lambda v: v.max() < 9, lambda v: (v + 1,), (x,))[0])
+
+
+@needs("scan_on_the_device")
+def test_scan():
+    check_control_flow(lambda x: _higher_order_ops.scan(lambda c, v: (c + v, c * 2), x[0], x)[1])
+
+
+@needs("map_on_the_device")
+def test_map():
+    check_control_flow(lambda x: _higher_order_ops.map(lambda row: row + 1, x))

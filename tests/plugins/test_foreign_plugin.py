@@ -204,7 +204,9 @@ def test_its_errors_keep_their_kind_and_are_freed(use):
 
 def start_like_a_tpu():
     for make in (lambda: torch.ones(1).cdouble().to("xla"), torch.ones(1, device="xla").cdouble):
-        with pytest.raises(TypeError, match="does not support dtype complex128 on platform 'abacus'"):
+        with pytest.raises(
+            TypeError, match="does not support dtype complex128 on platform 'abacus'"
+        ):
             make()
     compute()
     assert "TPU_SKIP_MDS_QUERY 1" in logged("variable")

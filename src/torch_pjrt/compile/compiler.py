@@ -15,11 +15,12 @@ from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from torch_pjrt import _C
+from torch_pjrt import _C, steps
 from torch_pjrt.compile import partitioner
 
 # What their ops do besides computing tensors is nothing, or is recorded too.
-_PURE_NAMESPACES = {"aten", "prims", "_c10d_functional", "_c10d_functional_autograd", "c10d"}
+_PURE_NAMESPACES = {"aten", "prims", "_c10d_functional", "_c10d_functional_autograd", "c10d", "xla"}
+_CONTROL_FLOW = {"cond", "while_loop", "scan", "map_impl", "associative_scan"}
 _STORAGE_WORDS = ("as_strided", "storage", "resize")
 
 
@@ -59,6 +60,9 @@ class _BoxedGraph:
             )
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+        return steps.run_compiled(self._record, arguments)
+
+    def _record(self, arguments: list[Any]) -> Sequence[Any]:
         outputs = self._graph(arguments, self._trace) if self._graph else None
         if outputs is None:
             _C.increment("DynamoRecordedOpByOp")
@@ -107,8 +111,13 @@ def _can_capture(module: GraphModule) -> bool:
     """Whether all the work is on the device, but for constants, which are computed once."""
     constants: set[Node] = set()
     for node in module.graph.nodes:
-        if _namespace_of(node) not in {None, *_PURE_NAMESPACES}:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if node.target.name() not in _CONTROL_FLOW:
+                return False
+        elif _namespace_of(node) not in {None, *_PURE_NAMESPACES}:
             return False
+        if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in _tensors_of(node)):
+            return False  # Arithmetic in float8 runs on the CPU.
         if node.op == "placeholder":
             continue
         if node.op == "get_attr" and isinstance(
@@ -126,7 +135,7 @@ def _can_capture(module: GraphModule) -> bool:
         if not constants.issuperset(node.all_input_nodes) or _is_random(node):
             return False
         constants.add(node)
-    return True
+    return all(_can_capture(body) for body in module.children() if isinstance(body, GraphModule))
 
 
 def _is_random(node: Node) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_pjrt import _C
-from torch_pjrt.compile import artifacts
+from torch_pjrt.compile import artifacts, composites
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -170,6 +170,7 @@ def lower(exported: "ExportedProgram", args: Sequence[Any], kwargs: Mapping[str,
     placeholders = _placeholders(exported, given)
     tensors = [(value, source) for value, source in placeholders if source is not None]
     module, graph_signature = _on_the_device(exported.graph_module), exported.graph_signature
+    composites.fold_marked_patterns(module)
     outputs: list[Signature] = []
     fixed_results: dict[int, Any] = {}
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from torch_pjrt import _C, rollback, settings, steps
+from torch_pjrt import _C, device_module, rollback, settings, steps
 from torch_pjrt.debug.kernels import Kernel, kernels_in
 from torch_pjrt.plugins import descriptions, discovery
 from torch_pjrt.plugins.gpus import GPUS
+from torch_pjrt.spmd import mode
 
 _CUDA = descriptions.BUILT_IN["CUDA"]
 
@@ -62,11 +63,13 @@ class AbsentGpus:
         self.gpu = GPUS[target.lower()]
         self._topology = _C.Topology(library, self.gpu.topology(count))
 
-    def compile(self, stablehlo: str) -> tuple[int, str]:
+    def compile(self, stablehlo: str, partitions: int = 1) -> tuple[int, str]:
         """The bytes of scratch memory, and the optimized HLO."""
         with tempfile.TemporaryDirectory() as folder:
             dump: dict[str, settings.Option] = {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
-            scratch = self._topology.compile(stablehlo, {**_CUDA.compile_options, **dump})
+            scratch = self._topology.compile(
+                stablehlo, {**_CUDA.compile_options, **dump}, partitions
+            )
             optimized = max(Path(folder).glob("*after_optimizations.txt"), key=os.path.getsize)
             return scratch, optimized.read_text()
 
@@ -91,12 +94,15 @@ def analyze(
     """Records `step(*args, **kwargs)` and compiles it for a GPU, without running it.
 
     Weights, optimizers and the generator are left as they were. The step may not read a tensor.
+    Under SPMD it is compiled for as many GPUs as this process has devices.
     """
-    compiler = AbsentGpus(target)
+    compiler = AbsentGpus(target, device_module.device_count() if mode.is_on() else 1)
     recorded = _record(lambda: step(*args, **kwargs))
     if not recorded.texts:
         raise ValueError("analyze: the step left no result on the xla device: return or keep one")
-    compiled = {text: compiler.compile(text) for text in dict.fromkeys(recorded.texts)}
+    compiled = {
+        text: compiler.compile(text, recorded.partitions) for text in dict.fromkeys(recorded.texts)
+    }
     scratches, modules = zip(*(compiled[text] for text in recorded.texts), strict=True)
     needed, scratch = recorded.memory_need(scratches)
     return Analysis(

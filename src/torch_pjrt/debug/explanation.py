@@ -18,7 +18,7 @@ _REMEDIES = {
 
 
 class Finding(NamedTuple):
-    kind: Literal["cut", "compilation", "not donated", "fallback"]
+    kind: Literal["cut", "compilation", "not donated", "fallback", "replicated", "gathered"]
     #: A whole sentence, which names the line too.
     message: str
     #: The line of yours that it is about; empty and zero if that is not known.

@@ -13,6 +13,7 @@ import torch.multiprocessing
 
 from torch_pjrt import _C, plugin, ranks, settings, steps, stores
 from torch_pjrt.distributed import threads
+from torch_pjrt.spmd import mode
 
 
 def launch(
@@ -27,6 +28,8 @@ def launch(
     are threads of this process instead. Under torchrun, which has made the processes already, it
     calls the function in this one.
     """
+    if mode.is_on():
+        raise NotImplementedError("launch: under SPMD this process drives all the devices")
     if dist.is_torchelastic_launched():
         function(ranks.local_rank(), *args)
         return

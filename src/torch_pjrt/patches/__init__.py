@@ -5,6 +5,7 @@ None changes what works on another device. tests/patches shows that each is stil
 
 from torch_pjrt.patches import (  # noqa: F401 - Importing a module declares its patches.
     accelerate,
+    control_flow,
     distributed,
     dynamo,
     fsdp,

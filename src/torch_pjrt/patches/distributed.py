@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_pjrt import device_module
+from torch_pjrt import _C, device_module
 from torch_pjrt.distributed import batch_norm
 from torch_pjrt.patches.registry import Edits, Put, Replace, patch
+from torch_pjrt.spmd import mode
 
 
 @patch("torch.distributed.distributed_c10d")
@@ -59,12 +60,12 @@ def _past_the_branch_for_spmd(mesh: Any) -> Iterator[str]:
 
 @patch("torch.distributed.device_mesh")
 def give_meshes_their_groups(module: ModuleType) -> Edits:
-    """PyTorch makes no process groups or coordinates for a mesh on xla."""
+    """PyTorch makes no process groups or coordinates for a mesh on xla, which suits SPMD alone."""
     stock_init = module.DeviceMesh.__init__
 
     @functools.wraps(stock_init)
     def init(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        if device_type != "xla":
+        if device_type != "xla" or mode.is_on():
             stock_init(mesh, device_type, *args, **kwargs)
             return
         with _past_the_branch_for_spmd(mesh) as name:
@@ -75,14 +76,14 @@ def give_meshes_their_groups(module: ModuleType) -> Edits:
 
 @patch("torch.distributed.tensor._api")
 def distribute_as_on_other_devices(api: ModuleType) -> Edits:
-    """PyTorch would hand a mesh on xla to PyTorch/XLA's SPMD, and drop `src_data_rank`."""
+    """PyTorch would hand a mesh on xla to PyTorch/XLA's SPMD, even outside that mode."""
 
     def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
         def distribute(*args: Any, **kwargs: Any) -> Any:
             mesh = args[1] if len(args) > 1 else kwargs.get("device_mesh")
             mesh = mesh or api._mesh_resources.get_current_mesh()
-            if mesh.device_type != "xla":
+            if mesh.device_type != "xla" or mode.is_on():
                 return stock(*args, **kwargs)
             with _past_the_branch_for_spmd(mesh) as mesh._device_type:
                 return stock(*args, **kwargs)
@@ -198,3 +199,18 @@ def take_an_xla_device_id(module: ModuleType) -> Edits:
 
     for owner in (module, module.distributed_c10d):
         yield Replace(owner, "init_process_group", init_process_group)
+
+
+@patch("torch.nn.parallel.distributed")
+def let_ddp_order_its_buckets(module: ModuleType) -> Edits:
+    """In its second step DDP reads the first rank's order, which `full_graph=True` would refuse."""
+    rebuild = module.dist.Reducer._rebuild_buckets
+
+    def rebuild_buckets(reducer: Any) -> Any:
+        _C.set_may_cut_anywhere(True)
+        try:
+            return rebuild(reducer)
+        finally:
+            _C.set_may_cut_anywhere(False)
+
+    yield Replace(module.dist.Reducer, "_rebuild_buckets", rebuild_buckets)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_pjrt import _C, device_module
+from torch_pjrt.loops import bodies
 from torch_pjrt.patches.registry import Edits, Replace, patch
 
 
@@ -26,6 +27,8 @@ def fence_recomputation(checkpoint: ModuleType) -> Edits:
     """Else XLA merges the recomputation with the first run, and keeps all that made."""
 
     def fence(arguments: Any) -> Any:
+        if bodies.is_capturing.get():  # A fence is a write, and a loop keeps nothing anyway.
+            return arguments
         leaves = torch.utils._pytree.tree_leaves(arguments)
         if tensors := [x for x in leaves if type(x) is torch.Tensor and x.device.type == "xla"]:
             _C.fence([x for x in tensors if torch._C._has_storage(x)])

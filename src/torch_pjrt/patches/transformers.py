@@ -80,19 +80,22 @@ def make_the_optimizer_of_a_sharded_model(module: ModuleType) -> Edits:
 
 @patch("transformers.trainer")
 def save_models_as_on_other_devices(module: ModuleType) -> Edits:
-    """The path for xla leaves out the collator's tokenizer, and a subclass's own `_save`."""
+    """The path for xla leaves out the collator's tokenizer, and a subclass's own `_save`. Under
+    SPMD it leaves out the model's config too."""
     save = module.Trainer.save_model
 
     @functools.wraps(save)
     def save_model(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.args.device.type != "xla" or getattr(self, "is_fsdp_xla_enabled", False):
+        if self.args.device.type != "xla" or getattr(self, "is_fsdp_xla_v1_enabled", False):
             return save(self, *args, **kwargs)
         # The rank that writes may need the others' collectives.
         steps.end_step("the Trainer saved a model")
-        before = _is_saving_a_model.set(True)
+        before, model = _is_saving_a_model.set(True), self.model
+        self.model = getattr(model, "_orig_module", model)
         try:
             return save(self, *args, **kwargs)
         finally:
+            self.model = model
             _is_saving_a_model.reset(before)
 
     yield Replace(module.Trainer, "save_model", save_model)

@@ -49,9 +49,13 @@ class Gpu:
         return {"topology": f"1x1x{count}", "target_config": self.target_config()}
 
 
-_H100 = Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 84_942_979_072, 3_352 * 10**9)
+_H100 = Gpu(
+    "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 84_942_979_072, 3_352 * 10**9
+)
 GPUS = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164 << 10, 40 << 20, 85 * 10**9, 2_039 * 10**9),
+    "a100": Gpu(
+        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164 << 10, 40 << 20, 85 * 10**9, 2_039 * 10**9
+    ),
     "h100": _H100,
     "h200": dataclasses.replace(
         _H100, name="NVIDIA H200", memory=150 * 10**9, bytes_per_second=4_800 * 10**9

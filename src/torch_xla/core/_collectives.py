@@ -11,6 +11,7 @@ import torch
 
 from torch_pjrt import ranks
 from torch_pjrt.distributed import process_groups
+from torch_pjrt.spmd import mode
 from torch_xla import _replication
 
 __all__ = [
@@ -68,7 +69,8 @@ def _find_group(groups: Groups) -> tuple[str, tuple[int, ...], int]:
             f"got {groups}"
         )
     members = next(tuple(group) for group in groups if rank in group)
-    return process_groups.group_of(members).group_name, members, rank
+    # Under SPMD the one rank has whole tensors, and a partitioned program takes no collective.
+    return "" if mode.is_on() else process_groups.group_of(members).group_name, members, rank
 
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo.
@@ -87,6 +89,10 @@ def _reduction(reduce_type: str) -> str:
 
 def _waited(result: torch.Tensor) -> torch.Tensor:
     return _ops.wait_tensor(result)  # type: ignore[no-any-return]
+
+
+def _run(group: _Group, op: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object) -> torch.Tensor:
+    return _waited(op(tensor, *args, group.name)) if group.name else tensor.clone()
 
 
 def _scaled(tensor: torch.Tensor, scale: float) -> torch.Tensor:
@@ -129,9 +135,12 @@ def _each(
         result = collective(value)
         if output is None:
             return result
-        if output.shape != result.shape:
+        if output.shape == result.shape:
+            output.detach().copy_(result.detach())
+        elif call == "reduce_scatter":  # PyTorch/XLA's own tests pass one of the input's shape.
+            output.data = result.detach()
+        else:
             raise ValueError(f"{call}: expected an output of {result.shape}, got {output.shape}")
-        output.detach().copy_(result.detach())
         return output
     if not isinstance(value, list | tuple) or not all(isinstance(t, torch.Tensor) for t in value):
         raise TypeError(f"{call}: expected a tensor or a list of them, got {type(value).__name__}")
@@ -157,7 +166,7 @@ def all_reduce(
     reduction, group = _reduction(reduce_type), _group(groups)
 
     def reduce(tensor: torch.Tensor) -> torch.Tensor:
-        return _scaled(_waited(_ops.all_reduce(tensor.detach(), reduction, group.name)), scale)
+        return _scaled(_run(group, _ops.all_reduce, tensor.detach(), reduction), scale)
 
     if isinstance(inputs, torch.Tensor):
         return _keeping_requires_grad(reduce(inputs), inputs)
@@ -185,7 +194,7 @@ def all_gather(
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         own = torch.atleast_1d(tensor.detach()).movedim(dim, 0).contiguous()
-        joined = _waited(_ops.all_gather_into_tensor(own, len(group.members), group.name))
+        joined = _run(group, _ops.all_gather_into_tensor, own, len(group.members))
         return joined.movedim(0, dim).contiguous()
 
     return _each("all_gather", gather, value, output)
@@ -209,7 +218,7 @@ def reduce_scatter(
 
     def scatter(tensor: torch.Tensor) -> torch.Tensor:
         whole = _split_first("reduce_scatter", tensor, scatter_dim, shard_count)
-        share = _waited(_ops.reduce_scatter_tensor(whole, reduction, shard_count, group.name))
+        share = _run(group, _ops.reduce_scatter_tensor, whole, reduction, shard_count)
         return _keeping_requires_grad(
             _scaled(share.movedim(0, scatter_dim).contiguous(), scale), tensor
         )
@@ -236,7 +245,7 @@ def all_to_all(
     _check_count("all_to_all", split_count, group)
     sent = _split_first("all_to_all", value, split_dimension, split_count)
     sizes = [sent.size(0) // split_count] * split_count
-    parts = _waited(_ops.all_to_all_single(sent, sizes, sizes, group.name)).split(sizes)
+    parts = _run(group, _ops.all_to_all_single, sent, sizes, sizes).split(sizes)
     result = torch.cat([part.movedim(0, split_dimension) for part in parts], concat_dimension)
     return _keeping_requires_grad(result, value)
 
@@ -254,7 +263,7 @@ def collective_permute(value: torch.Tensor, pairs: Sequence[Sequence[int]]) -> t
         if target == group.own_rank:
             received[source] = 1
     copies = value.detach().expand(sum(sent), *value.shape).contiguous()
-    arrived = _waited(_ops.all_to_all_single(copies, received, sent, group.name))
+    arrived = _run(group, _ops.all_to_all_single, copies, received, sent)
     return _keeping_requires_grad(arrived[0] if sum(received) else torch.zeros_like(value), value)
 
 
@@ -273,7 +282,7 @@ def collective_broadcast(
     root = group.members.index(root_ordinal)
     _each(
         "collective_broadcast",
-        lambda tensor: _waited(_ops.broadcast(tensor.detach(), root, group.name)),
+        lambda tensor: _run(group, _ops.broadcast, tensor.detach(), root),
         tensors,
         tensors,
     )

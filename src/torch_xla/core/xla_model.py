@@ -9,7 +9,7 @@ from torch.types import FileLike
 
 import torch_pjrt
 from torch_pjrt import _C, device_module
-from torch_xla import _XLAC, _closures, _nested, _steps, _unbuilt, runtime
+from torch_xla import _XLAC, _closures, _nested, _steps, runtime
 from torch_xla.core._channels import *  # noqa: F403
 from torch_xla.core._collectives import *  # noqa: F403
 from torch_xla.core._collectives import Groups, _average_, collective_broadcast
@@ -80,10 +80,25 @@ def send_cpu_data_to_device(
     datas: Any, device: torch.device | str, input_sharding: object = None
 ) -> Any:
     """A copy with its tensors on the device. A bare tensor comes back in a list."""
-    if input_sharding is not None:
-        raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
     device_module.index_of(device)
-    return _nested.to_device([datas] if torch.is_tensor(datas) else datas, device)
+    return _nested.to_device([datas] if torch.is_tensor(datas) else datas, device, input_sharding)
+
+
+class ToXlaTensorArena:
+    """Converts, in one call, the tensors that `select_fn` chooses from nested data."""
+
+    def __init__(
+        self,
+        convert_fn: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]],
+        select_fn: Callable[[Any], bool],
+    ) -> None:
+        self._convert, self._select = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        chosen: list[torch.Tensor] = []
+        _nested.rewrite(inputs, self._select, chosen.append)
+        converted = iter(self._convert(chosen) if chosen else ())
+        return _nested.rewrite(inputs, self._select, lambda _: next(converted))
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:

@@ -1,6 +1,5 @@
 """Loaders that upload batches in the background, and sync between them so the loop need not."""
 
-import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_pjrt import device_module
-from torch_xla import _nested, _steps, _unbuilt
+from torch_xla import _nested, _steps
 from torch_xla.distributed._prefetch import Prefetcher
 
 
@@ -33,8 +32,6 @@ class ParallelLoader:
             raise ValueError(f"a loader serves one device, but got {list(devices)}")
         # Named in full, since the loader's thread has a current device of its own.
         device = torch.device(torch.device(devices[0]).type, device_module.index_of(devices[0]))
-        if input_sharding is not None:
-            raise NotImplementedError(f"input_sharding: {_unbuilt.SPMD}")
         if min(batches_per_execution, device_prefetch_size) < 1:
             raise ValueError(
                 "batches_per_execution and device_prefetch_size must be at least 1, "
@@ -42,8 +39,7 @@ class ParallelLoader:
             )
         self._cpu_loader, self._device = cpu_loader, device
         self._batches_per_execution = batches_per_execution
-        upload = functools.partial(_nested.to_device, device=self._device)
-        batches = (upload(batch) for batch in cpu_loader)
+        batches = (_nested.to_device(batch, device, input_sharding) for batch in cpu_loader)
         # Accelerate's loaders tell the loop which batch is the last, so they must not run ahead.
         is_watched = hasattr(cpu_loader, "gradient_state")
         self._batches = batches if is_watched else Prefetcher(batches, device_prefetch_size)

@@ -1,5 +1,6 @@
 """PyTorch/XLA's `xu`."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -7,7 +8,8 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch_pjrt import settings
@@ -28,6 +30,34 @@ class SampleGenerator:
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.repeat(self._data, self._sample_count)
+
+    def __next__(self) -> Any:
+        return next(self._own_pass)
+
+    next = __next__
+
+
+class FnDataGenerator:
+    """Fake data: `count` random batches on each pass, each with `func` of it as the target."""
+
+    def __init__(
+        self,
+        func: Callable[[Any], Any],
+        batch_size: int,
+        gen_tensor: Callable[..., Any],
+        dims: Sequence[int] | None = None,
+        count: int = 1,
+    ) -> None:
+        self._label, self._count = func, count
+        self._draw = functools.partial(gen_tensor, batch_size, *(dims or [1]))
+        self._own_pass = iter(self)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        batches = (self._draw() for _ in range(self._count))
+        return ((batch, self._label(batch)) for batch in batches)
 
     def __next__(self) -> Any:
         return next(self._own_pass)
@@ -61,13 +91,24 @@ def get_free_tcp_ports(n: int = 1) -> list[int]:
 def for_each_instance(
     value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], object]
 ) -> None:
-    """Calls `fn` once on each item, however deep, that `select_fn` chooses."""
+    """Calls `fn` once on each item, however deep, that `select_fn` chooses, keys included."""
+
+    def is_chosen(item: Any) -> bool:
+        if select_fn(item):
+            return True
+        if isinstance(item, Mapping):
+            _nested.rewrite(list(item), is_chosen, visit)
+        return False
 
     def visit(item: Any) -> Any:
-        fn(item)
+        if id(item) not in seen:
+            seen[id(item)] = item
+            fn(item)
         return item
 
-    _nested.rewrite(value, select_fn, visit)
+    seen: dict[int, object] = {}
+    _nested.rewrite(value, is_chosen, visit)
+    seen.clear()  # The two functions refer to each other, and would hold the items.
 
 
 def for_each_instance_rewrite(
@@ -83,6 +124,31 @@ def as_list(t: Any) -> Any:
 
 def eprint(*args: object, **kwargs: Any) -> None:
     print(*args, file=sys.stderr, **kwargs)
+
+
+def null_print(*args: object, **kwargs: object) -> None:
+    """For a `printfn` that should print nothing."""
+
+
+def get_print_fn(debug: bool | None = None) -> Callable[..., None]:
+    return eprint if (check_env_flag("DEBUG") if debug is None else debug) else null_print
+
+
+def timed(fn: Callable[[], Any], msg: str = "", printfn: Callable[[str], object] = eprint) -> Any:
+    with TimedScope(msg, printfn):
+        return fn()
+
+
+def parallel_work(num_workers: int, fn: Callable[..., Any], *args: Iterable[Any]) -> list[Any]:
+    with ThreadPoolExecutor(num_workers) as pool:
+        return list(pool.map(fn, *args))
+
+
+class Cleaner:
+    """Calls `func` when this object goes."""
+
+    def __init__(self, func: Callable[[], object]) -> None:
+        weakref.finalize(self, func)
 
 
 class LazyProperty:

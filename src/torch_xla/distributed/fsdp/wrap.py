@@ -37,3 +37,29 @@ def size_based_auto_wrap_policy(
     return stock.size_based_auto_wrap_policy(
         module, recurse, unwrapped_params, min_num_params, force_leaf_modules, exclude_wrap_modules
     )
+
+
+def wrap_children(
+    parent: nn.Module,
+    policy: Callable[..., bool],
+    wrap: Callable[[nn.Module], nn.Module],
+    wrapper_type: type[nn.Module],
+    may_wrap: Callable[[nn.Module], bool] = lambda _: True,
+) -> None:
+    """Applies a policy from the leaves up."""
+
+    def ask(module: nn.Module, recurse: bool) -> bool:
+        wrappers = (part for part in module.modules() if isinstance(part, wrapper_type))
+        wrapped = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+        count = sum(p.numel() for p in module.parameters() if p not in wrapped)
+        return policy(module=module, recurse=recurse, unwrapped_params=count)
+
+    if not ask(parent, recurse=True):
+        return
+    for name, child in parent.named_children():
+        if isinstance(child, wrapper_type):
+            continue
+        wrap_children(child, policy, wrap, wrapper_type, may_wrap)
+        can_be_called = type(child).forward is not nn.Module.forward
+        if can_be_called and may_wrap(child) and ask(child, recurse=False):
+            setattr(parent, name, wrap(child))

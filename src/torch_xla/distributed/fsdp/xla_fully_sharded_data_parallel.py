@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from torch_xla.distributed._clipping import clip_parts_
 from torch_xla.distributed._groups import Groups, own_group
+from torch_xla.distributed.fsdp.wrap import wrap_children
 
 
 class _Wrapper(nn.Module):
@@ -92,7 +93,15 @@ class XlaFullyShardedDataParallel(_Wrapper):
                 sharding_groups=sharding_groups,
                 param_init_fn=param_init_fn,
             )
-            _wrap_inside(module, auto_wrap_policy, wrap, _tied(module))
+            # A tied parameter is left to a module that has all its uses.
+            tied = _tied(module)
+            wrap_children(
+                module,
+                auto_wrap_policy,
+                wrap,
+                XlaFullyShardedDataParallel,
+                lambda child: all(tied[key] <= count for key, count in _uses_of(child).items()),
+            )
         _materialize(module, param_init_fn)
         self._fsdp_wrapped_module = _Wrapper()
         self._fsdp_wrapped_module._fpw_module = module
@@ -194,30 +203,6 @@ def _uses_of(module: nn.Module) -> Counter[torch.Tensor]:
 def _tied(module: nn.Module) -> Counter[torch.Tensor]:
     """Holding the others too would keep them whole until all are wrapped."""
     return Counter({p: count for p, count in _uses_of(module).items() if count > 1})
-
-
-def _wrap_inside(
-    parent: nn.Module,
-    policy: Callable[..., bool],
-    wrap: Callable[..., nn.Module],
-    uses: Counter[torch.Tensor],
-) -> None:
-    """Wraps from the leaves up. A tied parameter is left to a module that has all its uses."""
-
-    def ask(module: nn.Module, recurse: bool) -> bool:
-        count = sum(p.numel() for p in module.parameters() if not isinstance(p, DTensor))
-        return policy(module=module, recurse=recurse, unwrapped_params=count)
-
-    if not ask(parent, recurse=True):
-        return
-    for name, child in parent.named_children():
-        if isinstance(child, XlaFullyShardedDataParallel):
-            continue
-        _wrap_inside(child, policy, wrap, uses)
-        has_every_use = all(uses[key] <= count for key, count in _uses_of(child).items())
-        can_be_called = type(child).forward is not nn.Module.forward
-        if has_every_use and can_be_called and ask(child, recurse=False):
-            setattr(parent, name, wrap(child))
 
 
 def _materialize(module: nn.Module, initialize: Callable[[nn.Module], object] | None) -> None:

@@ -1,0 +1,74 @@
+#include "hlo/partitioning.h"
+
+#include <utility>
+
+#include "base/text.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+Op annotation(std::string_view name, Op x, const Dims& dims, const Sharding& sharding) {
+  return x.builder().emit(
+      "stablehlo.custom_call", {x}, {x.dtype(), dims},
+      str_cat("call_target_name = ", string_literal(name), ", ", sharding_attribute(sharding)));
+}
+
+}  // namespace
+
+Op constrained(Op x, const Sharding& sharding) {
+  if (x.builder().target.partitions == 0) return x;
+  const Op result = annotation("Sharding", x, x.dims(), sharding);
+  result.noted_sharding() = sharding;
+  return result;
+}
+
+Op to_shard(Op whole, const Sharding& sharding) {
+  return annotation("SPMDFullToShardShape", annotation("Sharding", whole, whole.dims(), sharding),
+                    sharding.shard_dims(whole.dims()), Sharding::manual());
+}
+
+Op from_shard(Op shard, const Sharding& sharding) {
+  Dims dims = shard.dims();
+  for (int64_t axis = 0; axis < shard.rank(); ++axis) dims[axis] *= sharding.tiles(axis);
+  const Op whole =
+      annotation("SPMDShardToFullShape",
+                 annotation("Sharding", shard, shard.dims(), Sharding::manual()), dims, sharding);
+  whole.noted_sharding() = sharding;
+  return whole;
+}
+
+Op before_rearranging(Op x) {
+  const Origin& origin = x.origin();
+  const bool is_rearranged = origin.kind == Origin::kReshape || origin.kind == Origin::kTranspose;
+  return is_rearranged ? before_rearranging(origin.source) : x;
+}
+
+std::optional<Sharding> expected_sharding(Op x) {
+  const Origin& origin = x.origin();
+  if (origin.kind != Origin::kReshape && origin.kind != Origin::kTranspose)
+    return x.noted_sharding();
+  const std::optional<Sharding> earlier = expected_sharding(origin.source);
+  if (!earlier) return std::nullopt;
+  if (origin.kind == Origin::kTranspose) return earlier->transposed(origin.permutation);
+  return earlier->reshaped(origin.source.dims(), x.dims());
+}
+
+Ops on_shards(const Ops& operands, const std::vector<Sharding>& of_operands,
+              const std::vector<Sharding>& of_results,
+              const std::function<Ops(const Ops&)>& function) {
+  Builder& builder = operands.at(0).builder();
+  Ops shards;
+  for (Op operand : operands) shards.push_back(to_shard(operand, of_operands.at(shards.size())));
+  Target of_one_device = builder.target;
+  of_one_device.partitions = 0;
+  of_one_device.cpu_kernels = std::exchange(of_one_device.has_shard_kernels, false);
+  const Target whole = std::exchange(builder.target, of_one_device);
+  builder.is_in_manual_region = true;
+  Ops results = function(shards);
+  builder.is_in_manual_region = false;
+  builder.target = whole;
+  for (size_t i = 0; i < results.size(); ++i) results[i] = from_shard(results[i], of_results.at(i));
+  return results;
+}
+
+}  // namespace torch_pjrt::hlo

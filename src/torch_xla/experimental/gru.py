@@ -1,0 +1,3 @@
+"""The stock GRU is one loop on the device already."""
+
+from torch.nn import GRU as GRU
