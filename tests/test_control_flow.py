@@ -121,7 +121,9 @@ def test_scan_under_autocast_and_dynamo():
             return loop(lambda s, x: (s + F.linear(x, w), x), h, xs)[0] + F.linear(h, w)
 
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 3), (3, 3), (2, 3, 3)]]
-    check(lambda *x: mixed(scan, *x), lambda *x: mixed(in_python, *x), *inputs, rtol=0.03, atol=0.06)
+    check(
+        lambda *x: mixed(scan, *x), lambda *x: mixed(in_python, *x), *inputs, rtol=0.03, atol=0.06
+    )
     compiled = torch.compile(lambda *x: recurrent(scan, *x), backend="openxla")
     check(compiled, lambda *x: recurrent(in_python, *x), *inputs)
 
@@ -253,7 +255,9 @@ def test_layers_and_accumulation():
     def step(batch, count):
         return scan_layers(ours, batch).square().mean(), count + 1
 
-    loss, count = gradient_accumulation(step, [batches.to("xla")], ours, torch.zeros((), device="xla"))
+    loss, count = gradient_accumulation(
+        step, [batches.to("xla")], ours, torch.zeros((), device="xla")
+    )
     expected = nn.Sequential(*layers)(batches).square().mean()
     expected.backward()
     same((loss, count.item()), (expected, 5.0))
@@ -285,7 +289,9 @@ except KeyboardInterrupt:
 
 
 def test_ctrl_c_ends_an_endless_loop():
-    with subprocess.Popen([sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True
+    ) as run:
         try:
             assert run.stdout.readline() == "running\n"
             time.sleep(1)

@@ -84,7 +84,7 @@ class PartitionedFunction {
         for (Op& scalar : scalars) {
           if (!scalar.is_constant()) scalar = to_shard(scalar, {});
         }
- builder.is_in_manual_region = true;
+        builder.is_in_manual_region = true;
       }
       // A fence must not tie a manual value to another.
       if (std::exchange(was_manual_, false)) context.latest = {};
@@ -120,17 +120,20 @@ std::vector<Sharding> probe(hlo::Builder& builder, const Ops& wanted, const Comp
   const Op never = ne(builder.emit("stablehlo.popcnt", {zero}, zero.type()), zero);
   Ops results;
   Dims ranks;
+  // A broadcast of the condition would be shared, and tie together values of one shape.
   for (Op value : wanted) {
-    results.push_back(builder.emit(
-        "stablehlo.select",
-        {broadcast_to(never, value.dims()), value, builder.parameter(value.type())}, value.type()));
+    results.push_back(builder.emit("stablehlo.select",
+                                   {never, value, builder.parameter(value.type())}, value.type()));
     ranks.push_back(value.rank());
   }
   partitioning.inferred_parameters.resize(builder.parameter_count(), true);
   const pjrt::Client& client = prober.client;
+  // It takes the algebraic simplifier to drop the results, and no value is ever computed.
+  pjrt::Options overrides = prober.options.overrides;
+  overrides.erase("xla_disable_hlo_passes");
   return pjrt::result_shardings(
       client.optimized_program(client.compile_for(prober.devices.ids(), builder.finish(results),
-                                                  prober.options.overrides, partitioning)),
+                                                  overrides, partitioning)),
       ranks);
 }
 

@@ -40,7 +40,7 @@ hlo::Ops Kernel::lower(const hlo::Ops& arrays, const Dims& config, std::vector<T
   // XLA would compute an array once more for each shape in which it is read. So it is passed as it
   // was made, and the shape that the kernel is to see goes before the configuration.
   hlo::Ops passed;
-  Dims shapes;
+  Dims shapes = {arrays.at(0).builder().target.kernel_sharers};
   for (hlo::Op array : arrays) {
     const bool is_overwritten = std::ssize(passed) < in_place;
     passed.push_back(is_overwritten ? array : hlo::before_reshape(array));

@@ -10,15 +10,16 @@ namespace {
 
 class XlaThreads final : public ThreadPool {
  public:
-  explicit XlaThreads(const pjrt::FfiCall& call) : call_(call) {}
+  XlaThreads(const pjrt::FfiCall& call, int64_t sharers) : call_(call), sharers_(sharers) {}
 
-  int64_t size() const override { return call_.thread_count(); }
+  int64_t size() const override { return std::max<int64_t>(1, call_.thread_count() / sharers_); }
   void run(int64_t count, const std::function<void(int64_t)>& work) const override {
     call_.in_parallel(count, work);
   }
 
  private:
   const pjrt::FfiCall& call_;
+  int64_t sharers_;
 };
 
 template <const Kernel& kKernel>
@@ -30,14 +31,14 @@ void run_from_ffi(const pjrt::FfiCall& call) {
     const pjrt::FfiArray array = i < operands ? call.operand(i) : call.result(i - operands);
     arrays[i] = {array.data, array.dtype, array.dims};
   }
-  // Kernel::lower has put the operands' shapes first.
-  std::span<const int64_t> config = call.config();
+  // Kernel::lower has put first how many devices share the threads, and the operands' shapes.
+  std::span<const int64_t> config = call.config().subspan(1);
   for (Array& operand : std::span(arrays).first(operands)) {
     operand.dims = config.subspan(1, config[0]);
     config = config.subspan(1 + config[0]);
   }
   const std::span all(arrays);
-  kKernel({all.first(operands), all.subspan(operands), config, XlaThreads(call)});
+  kKernel({all.first(operands), all.subspan(operands), config, XlaThreads(call, call.config()[0])});
 }
 
 template <const Kernel&... kKernels>

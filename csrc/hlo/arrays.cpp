@@ -1,8 +1,8 @@
 #include "hlo/arrays.h"
 
 #include <algorithm>
-#include <cmath>
 #include <array>
+#include <cmath>
 #include <stdexcept>
 
 #include "base/text.h"

@@ -148,12 +148,12 @@ Op Builder::reals(const std::vector<double>& values, DType dtype) {
 Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::vector<Type>& results,
                        std::string_view attributes, std::string_view regions) {
   Ops defined;
-  const bool is_constant =
-      name != "stablehlo.optimization_barrier" && std::ranges::all_of(operands, &Op::is_constant) &&
-      attributes.find("mhlo.sharding") == std::string_view::npos;
+  const bool is_constant = name != "stablehlo.optimization_barrier" &&
+                           std::ranges::all_of(operands, &Op::is_constant) &&
+                           attributes.find("mhlo.sharding") == std::string_view::npos;
   // XLA merges equal constants, and one that became manual would make its other users so.
   const bool is_manual = is_in_manual_region && !is_in_closed_region_ &&
- (!is_constant || name == "stablehlo.while" || name == "stablehlo.return");
+                         (!is_constant || name == "stablehlo.while" || name == "stablehlo.return");
   if (is_manual && std::ranges::any_of(operands, &Op::is_constant)) {
     Ops shards = operands;
     is_in_manual_region = false;

@@ -60,7 +60,7 @@ Ops on_shards(const Ops& operands, const std::vector<Sharding>& of_operands,
   Ops shards;
   for (Op operand : operands) shards.push_back(to_shard(operand, of_operands.at(shards.size())));
   Target of_one_device = builder.target;
-  of_one_device.partitions = 0;
+  of_one_device.kernel_sharers = std::exchange(of_one_device.partitions, 0);
   of_one_device.cpu_kernels = std::exchange(of_one_device.has_shard_kernels, false);
   const Target whole = std::exchange(builder.target, of_one_device);
   builder.is_in_manual_region = true;
@@ -69,6 +69,27 @@ Ops on_shards(const Ops& operands, const std::vector<Sharding>& of_operands,
   builder.target = whole;
   for (size_t i = 0; i < results.size(); ++i) results[i] = from_shard(results[i], of_results.at(i));
   return results;
+}
+
+Ops by_kernel_on_like_shards(const Ops& operands, size_t results, const Dims& whole_axes,
+                             const std::function<Ops(const Ops&)>& kernel) {
+  const Op first = operands.at(0);
+  const Builder& builder = first.builder();
+  if (first.dtype() != DType::kF32 || first.numel() == 0) return {};
+  if (builder.target.cpu_kernels) return kernel(operands);
+  if (!builder.target.has_shard_kernels || builder.is_in_manual_region) return {};
+  std::optional<Sharding> sharding;
+  for (Op each : operands) {
+    if (!sharding && each.dims() == first.dims()) sharding = expected_sharding(each);
+  }
+  if (!sharding || !sharding->is_tiled() || !sharding->divides(first.dims())) return {};
+  for (int64_t axis : whole_axes) {
+    if (sharding->tiles(axis) != 1) return {};
+  }
+  std::vector<Sharding> of_operands;
+  for (Op each : operands)
+    of_operands.push_back(each.dims() == first.dims() ? *sharding : Sharding());
+  return on_shards(operands, of_operands, std::vector(results, *sharding), kernel);
 }
 
 }  // namespace torch_pjrt::hlo

@@ -20,5 +20,10 @@ std::optional<Sharding> expected_sharding(Op x);
 Ops on_shards(const Ops& operands, const std::vector<Sharding>& of_operands,
               const std::vector<Sharding>& of_results,
               const std::function<Ops(const Ops&)>& function);
+// For a kernel whose `results` have the first operand's shape, and whose other operands have that
+// or are scalars. It needs all of `whole_axes`, and runs on whole arrays if the target is not
+// partitioned. Nothing if there are no kernels, or the shards are unknown or do not suit.
+Ops by_kernel_on_like_shards(const Ops& operands, size_t results, const Dims& whole_axes,
+                             const std::function<Ops(const Ops&)>& kernel);
 
 }  // namespace torch_pjrt::hlo

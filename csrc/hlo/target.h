@@ -32,6 +32,8 @@ struct Target {
   // `has_shard_kernels`.
   int64_t partitions = 0;
   bool has_shard_kernels = false;
+  // How many devices run a kernel at the same time, and so share the threads.
+  int64_t kernel_sharers = 1;
   // It must have no CHLO, and no call into this library.
   bool portable = false;
   // For a portable target: what is written in the place of CHLO's ops.

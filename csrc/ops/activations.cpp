@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "cpu/kernels.h"
+#include "hlo/partitioning.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -102,12 +103,15 @@ struct SoftmaxRows {
   Op sum(Op values) const { return keep_axes(sum_of(values, axes), axes); }
   Op shifted() const { return x - keep_axes(max_of(x, axes), axes); }
 
-  bool are_tuned() const {
-    return is_for_kernels(x) && axes == Dims{x.rank() - 1} && x.dim(-1) >= 8;
-  }
-  Op by_kernel(const cpu::Kernel& kernel, Ops operands, bool is_logarithm) const {
-    for (Op& each : operands) each = reshape(each, {x.numel() / x.dim(-1), x.dim(-1)});
-    return kernel.lower(operands, {is_logarithm}, {operands[0].type()})[0];
+  // Absent if the rows do not suit it.
+  Op by_kernel(const cpu::Kernel& kernel, const Ops& operands, bool is_logarithm) const {
+    if (axes != Dims{x.rank() - 1} || x.rank() == 0 || x.dim(-1) < 8) return {};
+    const Ops made = hlo::by_kernel_on_like_shards(operands, 1, axes, [&](const Ops& given) {
+      Ops rows;
+      for (Op each : given) rows.push_back(reshape(each, {each.numel() / x.dim(-1), x.dim(-1)}));
+      return Ops{reshape(kernel.lower(rows, {is_logarithm}, {rows[0].type()})[0], given[0].dims())};
+    });
+    return made.empty() ? Op() : made[0];
   }
 
   Op x;
@@ -116,14 +120,14 @@ struct SoftmaxRows {
 
 Op softmax(Call& call) {
   const SoftmaxRows rows(call, "self");
-  if (rows.are_tuned()) return rows.by_kernel(cpu::kSoftmax, {rows.x}, false);
+  if (const Op tuned = rows.by_kernel(cpu::kSoftmax, {rows.x}, false)) return tuned;
   const Op weights = exp(rows.shifted());
   return weights / rows.sum(weights);
 }
 
 Op log_softmax(Call& call) {
   const SoftmaxRows rows(call, "self");
-  if (rows.are_tuned()) return rows.by_kernel(cpu::kSoftmax, {rows.x}, true);
+  if (const Op tuned = rows.by_kernel(cpu::kSoftmax, {rows.x}, true)) return tuned;
   const Op shifted = rows.shifted();
   return shifted - log(rows.sum(exp(shifted)));
 }
@@ -131,14 +135,16 @@ Op log_softmax(Call& call) {
 Op softmax_backward(Call& call) {
   const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
-  if (output.are_tuned()) return output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, false);
+  if (const Op tuned = output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, false))
+    return tuned;
   return output.x * (grad - output.sum(grad * output.x));
 }
 
 Op log_softmax_backward(Call& call) {
   const SoftmaxRows output(call, "output");
   const Op grad = call.tensor("grad_output", output.x.dtype());
-  if (output.are_tuned()) return output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, true);
+  if (const Op tuned = output.by_kernel(cpu::kSoftmaxBackward, {grad, output.x}, true))
+    return tuned;
   return grad - exp(output.x) * output.sum(grad);
 }
 

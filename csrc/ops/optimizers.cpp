@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cpu/kernels.h"
+#include "hlo/partitioning.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -42,7 +43,7 @@ class Step {
   Call& call_;
 };
 
-Results adam_by_kernel(const Step& step, bool decoupled) {
+bool adam_by_kernel(const Step& step, bool decoupled) {
   Ops operands = {step.parameter, step.state("exp_avgs"), step.state("exp_avg_sqs"), step.grad};
   // The update is elementwise, so it takes the arrays as they lie.
   const Dims order = has_channels_last(step.parameter) ? channels_last_order(step.parameter.rank())
@@ -50,19 +51,22 @@ Results adam_by_kernel(const Step& step, bool decoupled) {
   for (Op& each : operands) each = transpose(each, order);
   for (const char* name : {"lr", "beta1", "beta2", "weight_decay", "eps", "state_steps"})
     operands.push_back(step.setting(name));
-  Ops updated = cpu::kAdam.lower(operands, {decoupled}, std::vector(3, operands[0].type()));
+  Ops updated = hlo::by_kernel_on_like_shards(operands, 3, {}, [&](const Ops& given) {
+    return cpu::kAdam.lower(given, {decoupled}, std::vector(3, given[0].type()));
+  });
+  if (updated.empty()) return false;
   for (Op& each : updated) each = transpose(each, inverse_permutation(order));
   step.write("self", updated[0]);
   step.write("exp_avgs", updated[1]);
   step.write("exp_avg_sqs", updated[2]);
-  return Ops{};
+  return true;
 }
 
 template <bool kDecoupled>
 Results adam(Call& call) {
   const Step step(call);
-  if (is_for_kernels(step.parameter) && !call.flag("amsgrad") && !call.has("found_inf"))
-    return adam_by_kernel(step, kDecoupled);
+  if (!call.flag("amsgrad") && !call.has("found_inf") && adam_by_kernel(step, kDecoupled))
+    return Ops{};
   const Op grad = kDecoupled ? step.grad : step.decayed_grad();
   const Op rate = step.setting("lr");
   const Op beta1 = step.setting("beta1");

@@ -36,7 +36,9 @@ def test_flash_attention(causal):
     ours, own_ids = on_xla(*inputs), ids.to("xla")
     scores = (q @ k.mT).masked_fill(~visible, -torch.inf)
     same(custom_kernel.flash_attention(*ours[:3], causal), scores.softmax(-1) @ v)
-    scores = ((scores + bias) / 4).masked_fill(ids[:, None, :, None] != ids[:, None, None], -torch.inf)
+    scores = ((scores + bias) / 4).masked_fill(
+        ids[:, None, :, None] != ids[:, None, None], -torch.inf
+    )
     result = custom_kernel.flash_attention(*ours[:3], causal, own_ids, own_ids, 0.25, ab=ours[3])
     same(with_gradients(result, ours), with_gradients(scores.softmax(-1) @ v, inputs))
 
@@ -108,7 +110,9 @@ def test_a_custom_call():
 def test_ops_built_with_the_builder():
     def build(x, index, factor):
         scalar = x.shape().as_scalar()
-        add, larger = (xb.create_computation("f", f, [scalar] * 2) for f in (xb.Op.__add__, xb.Op.max))
+        add, larger = (
+            xb.create_computation("f", f, [scalar] * 2) for f in (xb.Op.__add__, xb.Op.max)
+        )
         zero = x.scalar_like(0)
         looped = xb.Op.mkwhile(
             (index, x), lambda i, v: i > i.zeros_like(), lambda i, v: (i - i.ones_like(), v * v)
@@ -156,7 +160,10 @@ def test_call_jax():
 
     def function(pair, power):
         traces.append(power)
-        return {"sum": jax.nn.softmax(pair[0]) + pair[1] ** power, "order": jax.numpy.argsort(pair[0])}
+        return {
+            "sum": jax.nn.softmax(pair[0]) + pair[1] ** power,
+            "order": jax.numpy.argsort(pair[0]),
+        }
 
     for _ in range(2):
         a, b = torch.randn(4), torch.arange(4)
@@ -208,7 +215,9 @@ def test_a_limit_on_graphs_belongs_to_the_function():
 
 def test_small_helpers():
     seen = []
-    xu.for_each_instance({1: [2, types.SimpleNamespace(a=3)]}, lambda v: type(v) is int, seen.append)
+    xu.for_each_instance(
+        {1: [2, types.SimpleNamespace(a=3)]}, lambda v: type(v) is int, seen.append
+    )
     assert sorted(seen) == [1, 2, 3]
     batches = xu.FnDataGenerator(torch.neg, 4, torch.randn, dims=[2], count=3)
     assert [(x.shape, torch.equal(x, -y)) for x, y in batches] == [((4, 2), True)] * 3

@@ -60,7 +60,9 @@ def test_what_is_not_built_imports_raises_when_used_and_is_in_the_manual():
             with pytest.raises(NotImplementedError, match=f"{name} is not available: .+"):
                 getattr(importlib.import_module(f"torch_xla.{module}"), name)(1, option=2)
             assert re.search(f"`{module}` .*`{name}`", manual), name
-    assert importlib.import_module("torch_xla.amp.syncfree.adam").Adam is torch_xla.amp.syncfree.Adam
+    assert (
+        importlib.import_module("torch_xla.amp.syncfree.adam").Adam is torch_xla.amp.syncfree.Adam
+    )
     with pytest.raises(ImportError):
         importlib.import_module("torch_xla.no_such_module")
 

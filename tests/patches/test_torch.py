@@ -203,7 +203,9 @@ def test_cond():
 
 @needs("loop_on_the_device")
 def test_while_loop():
-    check_control_flow(lambda x: torch.while_loop(lambda v: v.max() < 9, lambda v: (v + 1,), (x,))[0])
+    check_control_flow(
+        lambda x: torch.while_loop(lambda v: v.max() < 9, lambda v: (v + 1,), (x,))[0]
+    )
 
 
 @needs("scan_on_the_device")

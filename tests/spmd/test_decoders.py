@@ -57,7 +57,10 @@ def divide(model, shape):
 
 
 def make_step(model, send, micro_batches=1, length=24):
-    optimizer, source = torch.optim.AdamW(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
+    optimizer, source = (
+        torch.optim.AdamW(model.parameters(), 3e-3),
+        torch.Generator().manual_seed(0),
+    )
 
     def step():
         for index in range(micro_batches):
@@ -122,7 +125,9 @@ def test_under_fsdp_a_device_holds_about_a_quarter(micro_batches):
 
 
 def analyze_for_eight(library):
-    discovery.library = functools.partial(lambda stock, n: library if n == "CUDA" else stock(n), discovery.library)
+    discovery.library = functools.partial(
+        lambda stock, n: library if n == "CUDA" else stock(n), discovery.library
+    )
     model = llama(width=256).bfloat16()
     analysis = torch_pjrt.analyze(make_step(model, divide(model, (4, 2))), target="h100")
     assert "num_partitions=8" in analysis.hlo
@@ -142,13 +147,19 @@ def network():
 @on_four_devices
 def test_the_wrapper_keeps_the_modules_keys():
     plain = network()
-    model = SpmdFullyShardedDataParallel(network(), mesh=line(), auto_wrap_policy=always_wrap_policy)
+    model = SpmdFullyShardedDataParallel(
+        network(), mesh=line(), auto_wrap_policy=always_wrap_policy
+    )
     assert isinstance(model[0], SpmdFullyShardedDataParallel)
     model.load_state_dict(plain.state_dict())
     assert list(model.state_dict()) == list(plain.state_dict())
     model.load_state_dict({name: p.detach() for name, p in model.named_parameters()})
     same(result := model(counting(8, 6).to("xla")), plain(counting(8, 6)))
-    assert [shard_shape(t) for t in (model[0].weight, model[2].weight, result)] == [(3, 6), (3, 3), (2, 3)]
+    assert [shard_shape(t) for t in (model[0].weight, model[2].weight, result)] == [
+        (3, 6),
+        (3, 3),
+        (2, 3),
+    ]
     with pytest.raises(RuntimeError, match="wrapped already"):
         SpmdFullyShardedDataParallel(model, mesh=line())
     with pytest.raises(ValueError, match="fsdp"):
@@ -177,21 +188,31 @@ def trained(folder, resume=None, **options):
     reloaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
     tokens = data[0]["input_ids"][None]
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return [*losses, trainer.evaluate(data[:8])["eval_loss"], reloaded(tokens, labels=tokens).loss.item()]
+    return [
+        *losses,
+        trainer.evaluate(data[:8])["eval_loss"],
+        reloaded(tokens, labels=tokens).loss.item(),
+    ]
 
 
 def test_the_trainer_saves_and_resumes(tmp_path):
     expected = run_fresh(trained, folder=tmp_path / "cpu", use_cpu=True)
     config = {"xla": True, "xla_fsdp_v2": True, "xla_fsdp_grad_ckpt": True}
     for resume in (None, str(tmp_path / "checkpoint-4")):
-        losses = run_fresh(trained, FOUR, folder=tmp_path, resume=resume, fsdp=True, fsdp_config=config)
+        losses = run_fresh(
+            trained, FOUR, folder=tmp_path, resume=resume, fsdp=True, fsdp_config=config
+        )
         same(losses, expected, rtol=1e-3, atol=1e-3)
 
 
 @on_four_devices
 def test_checkpoints_change_sharding_and_need_no_sync(tmp_path):
     whole = counting(5, 6)
-    saved = {"model": {"w": marked(whole, line(), "fsdp", None) * 2}, "step": 3, "b": counting(2).to("xla")}
+    saved = {
+        "model": {"w": marked(whole, line(), "fsdp", None) * 2},
+        "step": 3,
+        "b": counting(2).to("xla"),
+    }
     dcp.save(saved, checkpoint_id=tmp_path, planner=xc.SPMDSavePlanner(), no_dist=True)
     chunks = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata["model.w"].chunks
     assert sorted(chunk.sizes[0] for chunk in chunks) == [1, 2, 2]

@@ -8,7 +8,17 @@ import torch
 from fuzz.generator import generate
 from fuzz.judge import judge
 from fuzz.program import Program, defined_by
-from meshes import FOUR, counting, gathers, grid, line, marked, on_four_devices, shard_shape, spec_of
+from meshes import (
+    FOUR,
+    counting,
+    gathers,
+    grid,
+    line,
+    marked,
+    on_four_devices,
+    shard_shape,
+    spec_of,
+)
 from support import FULL, address, compilations, counter, executions, same, settle
 from support.fresh import in_fresh_process, run_fresh
 from support.ranks import on_ranks
@@ -128,7 +138,9 @@ def test_shards_are_read_and_written():
     whole = counting(5, 2)
     wrapper = xs.mark_sharding(whole.to("xla"), line(), ("fsdp", None))
     shards = wrapper.local_shards
-    assert [shard.indices[0] for shard in shards] == [slice(*r, 1) for r in [(0, 2), (2, 4), (4, 5), (5, 5)]]
+    assert [shard.indices[0] for shard in shards] == [
+        slice(*r, 1) for r in [(0, 2), (2, 4), (4, 5), (5, 5)]
+    ]
     same(torch.cat([shard.data for shard in shards]), F.pad(whole, (0, 0, 0, 3)))
     for shard in shards:
         shard.unpadded_data = -shard.unpadded_data
@@ -249,7 +261,8 @@ def test_errors_and_collectives_of_one_rank():
     spoiled = marked(torch.tensor([1, torch.nan, 0, 2]), line(), "fsdp")
     assert all(spoiled.min().isnan() & spoiled.max().isnan() for _ in range(20))
     same(xm.all_reduce(xm.REDUCE_SUM, table * 2), 2 * counting(8, 4))
-    same(torch.linalg.matrix_exp(table[:4] / 50), torch.linalg.matrix_exp(counting(4, 4) / 50))
+    with pytest.warns(UserWarning, match="no xla lowering"):
+        same((table[:4] / 50).matrix_exp(), (counting(4, 4) / 50).matrix_exp())
 
 
 @on_four_devices

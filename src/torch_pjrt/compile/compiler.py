@@ -28,6 +28,8 @@ def openxla(module: GraphModule, example_inputs: Sequence[object]) -> Callable[.
     if not _needs_aot_autograd(module):
         run = _BoxedGraph(module, tracks_views=True)
         return lambda *arguments: run(list(arguments))
+    if _differentiates_a_while_loop(module):
+        return module.forward
     kept = _return_collectives(module)
     backend = aot_autograd(
         fw_compiler=_compile_half,
@@ -99,6 +101,12 @@ def _needs_aot_autograd(module: GraphModule) -> bool:
         or any(not isinstance(tensor, FakeTensor) for tensor in tensors)
         or any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
     )
+
+
+def _differentiates_a_while_loop(module: GraphModule) -> bool:
+    """For xla tensors alone, AOTAutograd would ask for the count of its iterations, and fail."""
+    loops = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop)
+    return any(tensor.requires_grad for loop in loops for tensor in _tensors_of(loop))
 
 
 def _namespace_of(node: Node) -> str | None:

@@ -91,7 +91,9 @@ def _waited(result: torch.Tensor) -> torch.Tensor:
     return _ops.wait_tensor(result)  # type: ignore[no-any-return]
 
 
-def _run(group: _Group, op: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object) -> torch.Tensor:
+def _run(
+    group: _Group, op: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object
+) -> torch.Tensor:
     return _waited(op(tensor, *args, group.name)) if group.name else tensor.clone()
 
 

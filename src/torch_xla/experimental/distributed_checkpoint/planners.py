@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import (
     LoadPlan,
     ReadItem,
@@ -80,14 +85,20 @@ def _add_optimizer_state(state_dict: dict[str, Any], metadata: Metadata) -> None
             place = None
             if isinstance(saved, TensorStorageMetadata):
                 place = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
-            state.setdefault(int(parameter) if parameter.isdecimal() else parameter, {})[kind] = place
+            state.setdefault(int(parameter) if parameter.isdecimal() else parameter, {})[kind] = (
+                place
+            )
 
 
 class SPMDLoadPlanner(DefaultLoadPlanner):
     """Loads in place, into the sharding that each tensor has now."""
 
     def set_up_planner(
-        self, state_dict: dict[str, Any], metadata: Metadata | None = None, *args: Any, **kwargs: Any
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         """An optimizer that has never stepped gets places for the state that was saved."""
         if metadata is not None:
