@@ -7,7 +7,6 @@ The two take turns in fresh processes, and must reach the same loss.
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -21,7 +20,7 @@ import torch_pjrt
 import torch_xla.distributed.spmd as xs
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-WARM_UP_STEPS, STEPS, ROUNDS = 4, 12, 3
+WARM_UP_STEPS, STEPS, ROUNDS = 4, 20, 3
 WORDS, BATCH, LENGTH = 4096, 8, 128
 
 
@@ -47,9 +46,12 @@ def train(kind: str) -> None:
         dist.init_process_group("xla", init_method="xla://")
         for part in (*model.get_submodule("model.layers").children(), model):
             fully_shard(part)
-    optimizer, seconds = torch.optim.AdamW(model.parameters()), []
-    for _ in range(WARM_UP_STEPS + STEPS):
-        start, tokens = time.perf_counter(), torch.randint(WORDS // 8, (BATCH, LENGTH))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(WARM_UP_STEPS + STEPS):
+        if step == WARM_UP_STEPS:
+            torch_pjrt.sync(wait=True)
+            start = time.perf_counter()
+        tokens = torch.randint(WORDS // 8, (BATCH, LENGTH))
         if mesh is None:
             tokens = tokens.chunk(2)[dist.get_rank()].to("xla")
         else:
@@ -58,11 +60,12 @@ def train(kind: str) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        torch_pjrt.sync(wait=True)
-        seconds.append(time.perf_counter() - start)
+        torch_pjrt.sync()
+    torch_pjrt.sync(wait=True)
+    end = time.perf_counter()
     if mesh is None:
         dist.all_reduce(loss.detach(), dist.ReduceOp.AVG)
-    figures = statistics.median(seconds[WARM_UP_STEPS:]), time.perf_counter() - began, loss.item()
+    figures = (end - start) / STEPS, end - began, loss.item()
     if mesh is not None or dist.get_rank() == 0:
         print(json.dumps(figures))
 

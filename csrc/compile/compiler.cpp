@@ -1,5 +1,7 @@
 #include "compile/compiler.h"
 
+#include <thread>
+
 #include <utility>
 
 #include "base/metrics.h"
@@ -26,18 +28,24 @@ pjrt::Executable load(const pjrt::Client& client, const DiskCache& cache, const 
 Compiler::Compiled Compiler::compile(const std::string& stablehlo, bool is_partitioned) const {
   const Dims ids = is_partitioned ? devices.ids() : Dims{client.id()};
   const auto partitioning = is_partitioned ? std::optional(pjrt::Partitioning()) : std::nullopt;
+  pjrt::Options overrides = options.overrides;
+  // With a core for each device, the parts of a loop would only wait behind another device's work.
+  const auto disabled = overrides.find("xla_disable_hlo_passes");
+  auto* passes =
+      disabled != overrides.end() ? std::get_if<std::string>(&disabled->second) : nullptr;
+  if (partitioning && passes != nullptr && std::thread::hardware_concurrency() < 2 * ids.size())
+    *passes += ",cpu-parallel-task-assigner";
   std::string key;
   if (disk_cache) {
     const pjrt::Description device = client.describe();
     key = str_cat(device.kind, ' ', device.platform_version, '\n',
-                  pjrt::encode_compile_options(options.overrides, ids, partitioning), '\n',
-                  stablehlo);
+                  pjrt::encode_compile_options(overrides, ids, partitioning), '\n', stablehlo);
     pjrt::Executable loaded = load(client, *disk_cache, key);
     ++counter(loaded ? "PersistentCacheHit" : "PersistentCacheMiss");
     if (loaded) return {std::move(loaded), true};
   }
   const ScopedSpan span(Row::kDevice, "compile");
-  pjrt::Executable executable = client.compile_for(ids, stablehlo, options.overrides, partitioning);
+  pjrt::Executable executable = client.compile_for(ids, stablehlo, overrides, partitioning);
   try {
     if (disk_cache && !disk_cache->read_only) disk_cache->store(key, client.serialize(executable));
   } catch (const std::exception& error) {

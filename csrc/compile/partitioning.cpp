@@ -1,6 +1,7 @@
 #include "compile/partitioning.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/metrics.h"
 #include "base/text.h"
