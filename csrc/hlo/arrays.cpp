@@ -210,9 +210,24 @@ Op gather(Op x, Op indices) {
 
 Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
-  // The partitioner pads uneven indices with an int32, and aborts if they have another type.
-  if (x.builder().target.partitions != 0 && std::ranges::max(x.dims()) <= INT32_MAX)
-    indices = convert(indices, DType::kI32);
+  if (const int64_t partitions = x.builder().target.partitions) {
+    // The partitioner aborts if it pads indices that are not int32.
+    if (std::ranges::max(x.dims()) <= INT32_MAX) indices = convert(indices, DType::kI32);
+    // It also applies the padding of uneven shards that have replicas, so none may be uneven.
+    const Dims sizes = pick(indices.dims(), range(0, indices.rank() - 1));
+    if (std::ranges::any_of(sizes, [&](int64_t size) { return size % partitions != 0; })) {
+      const int64_t count = product(sizes);
+      const auto as_rows = [&](Op array, double filler) {
+        const Dims row = pick(array.dims(), range(std::ssize(sizes), array.rank()));
+        const Op rows = reshape(array, joined({count}, row));
+        if (count % partitions == 0) return rows;
+        const Type padding{array.dtype(), joined({partitions - count % partitions}, row)};
+        return concatenate({rows, full(x.builder(), padding, filler)}, 0);
+      };
+      indices = as_rows(indices, -1);
+      updates = as_rows(updates, 0);
+    }
+  }
   const int64_t batch = indices.rank() - 1;
   const std::string leading = join(range(0, indices.dim(-1)));
   return x.builder().emit(

@@ -183,7 +183,7 @@ def wait_for_the_dead():
     if dist.get_rank() == 1:
         time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(RuntimeError, match="rank 1 died .* recv #1"):
+    with pytest.raises(RuntimeError, match=r"rank 1 died .* recv #1"):
         dist.recv(torch.zeros(1), 1)
 
 

@@ -282,7 +282,7 @@ def test_batches_are_padded_to_few_sizes():
         -100,
     ]
     assert (padded["labels"].shape, padded["kind"].shape, padded["name"]) == ((1, 4), (3,), "a")
-    with pytest.raises(ValueError, match="up to one of .*, got 3"):
+    with pytest.raises(ValueError, match=r"up to one of .*, got 3"):
         torch_pjrt.pad_to_bucket(ones, [2])
 
 

@@ -42,7 +42,9 @@ def test_an_analyzed_step_changes_nothing():
         found = torch_pjrt.analyze(step, model, target=target)
         # The weight, its gradient and Adam's two moments.
         assert 4 * 4 * 512 * 2048 < found.peak_memory < 6 * 4 * 512 * 2048
-        assert found.fits and found.kernels and "ENTRY" in found.hlo and "f64" not in found.hlo
+        assert found.fits
+        assert found.kernels
+        assert ("ENTRY" in found.hlo, "f64" in found.hlo) == (True, False)
         step(model)
         torch.manual_seed(0)
         step(twin)
@@ -53,7 +55,7 @@ def test_analyze_says_what_does_not_fit_and_what_it_cannot_do():
     x = torch.ones(2**16, device="xla")
     found = torch_pjrt.analyze(lambda: [x[:, None] * x + each for each in range(6)])
     assert "On an H100 the step does not fit" in str(found)
-    with pytest.raises(ValueError, match="expected a target among .*'h100'.* got 'z80'"):
+    with pytest.raises(ValueError, match=r"expected a target among .*'h100'.* got 'z80'"):
         torch_pjrt.analyze(x.neg_, target="z80")
     with pytest.raises(RuntimeError, match="the host read a tensor"):
         torch_pjrt.analyze(lambda: x.neg_().sum().item())
@@ -215,9 +217,8 @@ def test_a_pretrained_encoder_with_dropout_compiles():
 
     hlo = torch_pjrt.analyze(step).hlo
     assert matmul_operand_types(hlo) == {"bf16"}
-    assert "f64" not in hlo and ",512,512]" not in hlo.replace("[64,1,512,512]", "").replace(
-        "[64,512,512]", ""
-    )
+    assert "f64" not in hlo
+    assert ",512,512]" not in hlo.replace("[64,1,512,512]", "").replace("[64,512,512]", "")
 
 
 def call_every_collective():

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -291,12 +292,11 @@ def test_a_manager_that_is_stopped_at_any_write_leaves_a_whole_checkpoint(tmp_pa
     for allowed in range(14):
         manager = xc.CheckpointManager(tmp_path / str(allowed), 1, 1, chkpt_on_preemption=False)
         manager.save(1, {"w": torch.zeros(2)})
-        with monkeypatch.context() as patches, pytest.raises((Killed, dcp.CheckpointException)):
+        with monkeypatch.context() as patches, suppress(Killed, dcp.CheckpointException):
             budget = [allowed]
             for name in ("rename", "remove", "unlink", "rmdir", "mkdir"):
                 patches.setattr(os, name, stopping(name, budget))
             manager.save(1, {"w": torch.ones(2)})
-            raise Killed
         manager.restore(1, state := {"w": torch.empty(2)})
         outcomes.append(state["w"].tolist())
         manager.save(2, state)

@@ -266,6 +266,17 @@ def test_errors_and_collectives_of_one_rank():
 
 
 @on_four_devices
+def test_scatters_leave_out_the_padding_of_uneven_shards():
+    for shape, spec in [((5,), (0,)), ((1, 6), (0, None)), ((3, 5), (None, 1)), ((3, 5), (0, 1))]:
+        indices = torch.randint(7, shape)
+        results = [
+            torch.zeros(*shape[:-1], 7, device=given.device).scatter_add(-1, given, given + 1.0)
+            for given in (marked(indices, grid(), *spec), indices)
+        ]
+        same(*results)
+
+
+@on_four_devices
 def test_manual_regions():
     whole = counting(10, 2).requires_grad_()
     given = marked(whole, grid(), None, None)

@@ -24,7 +24,7 @@ def _marks_by_pattern(graph: Graph) -> list[list[Node]]:
 
 def _call_of(name: str, attributes: Any, body: GraphModule) -> Callable[..., Sequence[Any]]:
     def composite(*operands: torch.Tensor) -> Sequence[Any]:
-        shapes = []
+        shapes: list[tuple[torch.Size, torch.dtype]] = []
 
         def run(stand_ins: list[torch.Tensor]) -> list[torch.Tensor]:
             results = list(body(*stand_ins))

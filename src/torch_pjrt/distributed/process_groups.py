@@ -49,7 +49,7 @@ def _create(
         _warn_once(backend.sharing_failure)
     if not _C.is_running() and len(members) == ranks.place().count > 1 and _joins_processes():
         with stores.meeting_at(store, rank, len(members)):
-            _C.device_count()  # It starts the plugin, which waits for all ranks, while all are here.
+            _C.device_count()  # It starts the plugin, which waits for all ranks: all are here.
     return backend
 
 

@@ -43,7 +43,9 @@ def require(condition: bool) -> None:
 def require_plain(values: Sequence[object]) -> None:
     require(torch._C._functorch.peek_interpreter_stack() is None)
     for value in values:
-        require(isinstance(value, torch.Tensor) and value.is_xla and value.numel() > 0)
+        require(
+            isinstance(value, torch.Tensor) and value.device.type == "xla" and value.numel() > 0
+        )
         require(not hasattr(value, "__tensor_flatten__") and not is_fake(value))
 
 

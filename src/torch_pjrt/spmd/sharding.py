@@ -78,14 +78,16 @@ def clear(tensor: torch.Tensor) -> None:
 
 def divide_gradients(tensor: torch.Tensor) -> None:
     """XLA would replicate a gradient that leaves its program without meeting its parameter."""
-    hooks = tensor._post_accumulate_grad_hooks or {}  # type: ignore[attr-defined]
+    hooks = tensor._post_accumulate_grad_hooks or {}
     if tensor.is_leaf and tensor.requires_grad and _mark_gradient not in hooks.values():
         tensor.register_post_accumulate_grad_hook(_mark_gradient)
 
 
 def _mark_gradient(leaf: torch.Tensor) -> None:
     gradient = leaf.grad
-    is_dense = gradient is not None and gradient.is_xla and gradient.layout == torch.strided
+    is_dense = (
+        gradient is not None and gradient.device.type == "xla" and gradient.layout == torch.strided
+    )
     if gradient is not None and is_dense and (sharding := sharding_of(leaf)):
         _C.mark(gradient, sharding.splits, True)
 

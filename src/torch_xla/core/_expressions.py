@@ -1,4 +1,4 @@
-"""The graphs that `xla_builder` builds. Each node is a function of tensors, run when it is called."""
+"""The graphs that `xla_builder` builds, whose nodes are functions of tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,7 +92,7 @@ class Node:
         if example is None and function is not None:
             with torch.device("meta"):
                 example = function(*(operand._example for operand in operands))
-        self._example = example
+        self._example: Any = example
         builder.nodes.append(self)
 
     def builder(self) -> Builder:

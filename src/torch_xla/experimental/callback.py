@@ -10,7 +10,7 @@ from torch_pjrt import _C, device_module
 
 def on_ready_callback(tensor: torch.Tensor, callback: Callable[[torch.Tensor], object]) -> None:
     """Launches the tensor's program if need be. `callback(tensor)` runs on a thread of its own."""
-    if not tensor.is_xla:
+    if tensor.device.type != "xla":
         raise RuntimeError(f"on_ready_callback: expected an xla tensor, got one on {tensor.device}")
 
     def wait_and_call() -> None:

@@ -76,7 +76,7 @@ class _Tiles:
     def spread(self, rows: torch.Tensor) -> torch.Tensor:
         places = rows.new_zeros(self._count * self._height, rows.size(1))
         filled = places.index_add(0, self._places, rows.where(self._is_in_a_group, 0))
-        return filled.unflatten(0, (self._count, self._height))
+        return filled.view(self._count, self._height, rows.size(1))
 
     def collect(self, tiles: torch.Tensor) -> torch.Tensor:
         return tiles.flatten(0, 1)[self._places].where(self._is_in_a_group, 0)

@@ -45,7 +45,7 @@ def fori_loop(
     body_fun: Callable[..., Any],
     *input_value: torch.Tensor,
 ) -> list[torch.Tensor]:
-    """Applies `body_fun(*values)` `upper - lower` times. The first result is the count still left."""
+    """Applies `body_fun(*values)` `upper - lower` times. The first result is what is left."""
     left = torch.as_tensor(upper - lower, device=input_value[0].device if input_value else None)
     return while_loop(
         lambda count, *_: count > 0,

@@ -15,7 +15,7 @@ def _new_id() -> str:
 
 # What torch.compiler.assume_constant_result does, without importing Dynamo.
 for _function in (_new_id, xla_marker.serialize_composite_attr):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 class StableHLOCompositeBuilder:

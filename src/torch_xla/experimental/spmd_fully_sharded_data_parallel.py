@@ -41,7 +41,9 @@ class SpmdFullyShardedDataParallel(nn.Module):
         self._mesh, self._batch_axes, self._shard_output = mesh, batch_axes, shard_output
         if auto_wrap_policy is not None:
             wrapper = auto_wrapper_callable or SpmdFullyShardedDataParallel
-            extra = {} if auto_wrapper_callable else {"extra_data_axis": extra_data_axis}
+            extra: dict[str, Any] = (
+                {} if auto_wrapper_callable else {"extra_data_axis": extra_data_axis}
+            )
             wrap_children(
                 module,
                 auto_wrap_policy,

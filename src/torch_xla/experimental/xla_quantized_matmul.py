@@ -11,7 +11,8 @@ def _check_shapes(wanted: dict[str, tuple[torch.Tensor | None, tuple[int, ...]]]
     for name, (tensor, shape) in wanted.items():
         if tensor is not None and tensor.shape != shape:
             raise AssertionError(
-                f"quantized_matmul: expected {name} of shape {list(shape)}, got {list(tensor.shape)}"
+                f"quantized_matmul: expected {name} of shape {list(shape)}, "
+                f"got {list(tensor.shape)}"
             )
 
 

@@ -33,7 +33,7 @@ __all__ = [
 
 def _checked(call: str, t: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Sharding:
     mode.require(call)
-    if not isinstance(t, torch.Tensor) or not t.is_xla:
+    if not isinstance(t, torch.Tensor) or t.device.type != "xla":
         found = f"one on {t.device}" if isinstance(t, torch.Tensor) else type(t).__name__
         raise RuntimeError(f"{call}: expected an xla tensor, got {found}")
     return sharding_for(call, t.dim(), mesh, spec)
@@ -76,7 +76,7 @@ def marked_copy(
     t: torch.Tensor, ids: Sequence[int], shape: Sequence[int], names: str, spec: str
 ) -> torch.Tensor:
     copy = t.clone()
-    if t.is_xla:
+    if t.device.type == "xla":
         mesh = Mesh(ids, shape, ast.literal_eval(names))
         shardings.mark(copy, _checked("dynamo_mark_sharding", t, mesh, ast.literal_eval(spec)))
     return copy

@@ -44,13 +44,17 @@ def _fence_at_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     for each in tree_leaves((args, kwargs)):
-        if isinstance(each, torch.Tensor) and each.is_xla and each.grad_fn is not None:
+        if (
+            isinstance(each, torch.Tensor)
+            and each.device.type == "xla"
+            and each.grad_fn is not None
+        ):
             each.register_hook(_fence_with_gradients_of(module))
 
 
 def _fence_with_gradients_of(module: nn.Module) -> Callable[[torch.Tensor | None], None]:
     def fence(grad: torch.Tensor | None) -> None:
         gradients = (grad, *(parameter.grad for parameter in module.parameters()))
-        _C.fence([each for each in gradients if each is not None and each.is_xla])
+        _C.fence([each for each in gradients if each is not None and each.device.type == "xla"])
 
     return fence

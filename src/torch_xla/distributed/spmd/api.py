@@ -40,7 +40,7 @@ def xla_distribute_tensor(
         raise ValueError(
             f"distribute_tensor: expected {len(mesh.mesh_shape)} placements, got {placements}"
         )
-    if not tensor.is_xla:
+    if tensor.device.type != "xla":
         tensor = tensor.detach().to("xla").requires_grad_(tensor.requires_grad)
     return mark_sharding(tensor, mesh, partition_spec_of(tensor, placements or ()))
 

@@ -90,7 +90,7 @@ class XLAShardedTensor(torch.Tensor):
     ) -> Any:
         def wrap(tensor: torch.Tensor) -> torch.Tensor:
             is_plain = type(tensor) is torch.Tensor and not any(tensor is each for each in args)
-            return tensor.as_subclass(cls) if is_plain and tensor.is_xla else tensor
+            return tensor.as_subclass(cls) if is_plain and tensor.device.type == "xla" else tensor
 
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs or {})
@@ -156,7 +156,8 @@ class XLAShardedTensor(torch.Tensor):
         placements: list[Placement] = [Replicate()] * len(self.mesh_shape)
         names = list(self._axis_names or ())
         for dim, entry in enumerate(self.partition_spec):
-            for axis in entry if isinstance(entry, tuple | list) else [entry]:
+            axes: Sequence[Any] = entry if isinstance(entry, tuple | list) else [entry]
+            for axis in axes:
                 if axis is not None:
                     placements[names.index(axis) if isinstance(axis, str) else axis] = Shard(dim)
         return tuple(placements)
@@ -208,5 +209,9 @@ def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
 
 
 def wrap_if_sharded(x: Any) -> Any:
-    is_sharded = isinstance(x, torch.Tensor) and x.is_xla and shardings.sharding_of(x) is not None
+    is_sharded = (
+        isinstance(x, torch.Tensor)
+        and x.device.type == "xla"
+        and shardings.sharding_of(x) is not None
+    )
     return wrap_as_sharded_tensor(x) if is_sharded else x

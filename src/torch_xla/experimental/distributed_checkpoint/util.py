@@ -22,10 +22,14 @@ def prime_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
             group["lr"] = rate
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
-    for parameter in (p for p in parameters if p.is_xla):
+    for parameter in (p for p in parameters if p.device.type == "xla"):
         sharding = shardings.sharding_of(parameter)
         for state in optimizer.state[parameter].values():
-            is_alike = torch.is_tensor(state) and state.is_xla and state.shape == parameter.shape
+            is_alike = (
+                torch.is_tensor(state)
+                and state.device.type == "xla"
+                and state.shape == parameter.shape
+            )
             if is_alike and sharding and sharding.is_tiled:
                 shardings.mark(state, sharding)
     steps.sync()
