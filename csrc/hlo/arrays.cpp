@@ -9,6 +9,7 @@
 #include "hlo/elementwise.h"
 #include "hlo/guards.h"
 #include "hlo/loop_shape.h"
+#include "hlo/partitioning.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -227,6 +228,9 @@ Op scatter(Op x, Op indices, Op updates, const Combine& combine) {
       indices = as_rows(indices, -1);
       updates = as_rows(updates, 0);
     }
+    Dims even_axes = range(0, updates.rank());
+    std::erase_if(even_axes, [&](int64_t axis) { return updates.dim(axis) % partitions != 0; });
+    updates = kept_whole(updates, even_axes);
   }
   const int64_t batch = indices.rank() - 1;
   const std::string leading = join(range(0, indices.dim(-1)));
@@ -343,8 +347,11 @@ Op convolution(Op x, Op kernel, Convolution how) {
     dims[spatial(how.output)[i]] = window_count(how.window, i, x.dim(spatial(how.input)[i]),
                                                 kernel.dim(spatial(how.kernel)[i]));
   }
-  return x.builder().emit(
-      "stablehlo.convolution", {x, kernel}, {x.dtype(), dims},
+  // The partitioner gets some divisions of channels and pixels wrong, so only samples are divided.
+  const bool sums_samples = how.input.batch != 0;
+  const Op result = x.builder().emit(
+      "stablehlo.convolution",
+      {kept_whole(x, {0}), kept_whole(kernel, sums_samples ? Dims{0} : Dims())}, {x.dtype(), dims},
       str_cat("dimension_numbers = #stablehlo.conv<", layout_of(how.input, rank, "b", "f"), "x",
               layout_of(how.kernel, rank, "o", "i"), "->", layout_of(how.output, rank, "b", "f"),
               ">, ", strides_and_padding(how.window),
@@ -352,6 +359,7 @@ Op convolution(Op x, Op kernel, Convolution how) {
               ", rhs_dilation = ", array_attribute(how.window.window_dilation),
               ", feature_group_count = ", how.feature_groups,
               " : i64, batch_group_count = ", how.batch_groups, " : i64, ", precision_for(x)));
+  return kept_whole(result, sums_samples ? Dims() : Dims{0});
 }
 
 Ops custom_call(const Ops& operands, const CustomCall& call) {

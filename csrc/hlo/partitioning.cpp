@@ -22,6 +22,17 @@ Op constrained(Op x, const Sharding& sharding) {
   return result;
 }
 
+Op kept_whole(Op x, const Dims& free_axes) {
+  Builder& builder = x.builder();
+  if (builder.target.partitions == 0 || builder.is_in_manual_region ||
+      std::ssize(free_axes) == x.rank())
+    return x;
+  std::string attributes = "call_target_name = \"Sharding\", " + sharding_attribute({});
+  if (!free_axes.empty())
+    attributes += str_cat(", backend_config = \"unspecified_dims=[", join(free_axes), "]\"");
+  return builder.emit("stablehlo.custom_call", {x}, x.type(), attributes);
+}
+
 Op to_shard(Op whole, const Sharding& sharding) {
   return annotation("SPMDFullToShardShape", annotation("Sharding", whole, whole.dims(), sharding),
                     sharding.shard_dims(whole.dims()), Sharding::manual());

@@ -7,6 +7,8 @@ namespace torch_pjrt::hlo {
 
 // `x` itself, unless the target is partitioned.
 Op constrained(Op x, const Sharding& sharding);
+// Whole along every axis but `free_axes`, which are left to the partitioner.
+Op kept_whole(Op x, const Dims& free_axes);
 // Into a manual region, where each device works on its own shard, and out again.
 Op to_shard(Op whole, const Sharding& sharding);
 Op from_shard(Op shard, const Sharding& sharding);

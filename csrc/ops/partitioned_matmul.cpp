@@ -37,9 +37,14 @@ class UnmergedProduct {
                                 left_.dtype() == right_.dtype() && left_.numel() != 0 &&
                                 right_.numel() != 0;
     Op sums = may_use_kernel ? by_kernel_on_shards() : Op();
+    // The partitioner adds up the padding of a summed axis that leaves a device no element.
+    const bool is_short = a_.depth() < builder.target.partitions;
+    const auto guarded = [&](Op factor, const Dims& summed) {
+      return is_short ? kept_whole(factor, other_axes(factor.rank(), summed)) : factor;
+    };
     if (!sums)
-      sums = dot_general(left_, right_, left_summed_, right_summed_, batch_,
-                         may_round && builder.target.is_accelerator);
+      sums = dot_general(guarded(left_, left_summed_), guarded(right_, right_summed_), left_summed_,
+                         right_summed_, batch_, may_round && builder.target.is_accelerator);
     sums = reshape(sums, joined(a_.batch(), {a_.side(), b_.side()}));
     return bias ? sums + convert(bias, sums.dtype()) : sums;
   }

@@ -49,7 +49,7 @@ std::string encode_assignment(const Dims& device_ids, int64_t replicas) {
 
 std::string encode_partitioning(const Partitioning& partitioning) {
   const std::vector<bool>& inferred = partitioning.inferred_parameters;
-  const std::string uses_partitioner = integer_field(6, 1);
+  std::string uses_partitioner = integer_field(6, 1);
   if (inferred.empty()) return uses_partitioner;
   return uses_partitioner + bytes_field(12, "\1") +
          bytes_field(18, {inferred.begin(), inferred.end()});

@@ -1,6 +1,7 @@
 // The part of torch_pjrt._C that divides tensors among devices. A sharding is a list of splits, one
 // for each of the tensor's axes.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 

@@ -32,5 +32,5 @@ def test_threads_share_a_tape_and_a_launcher(sanitizer, tmp_path):
 
 
 def test_kernels_stay_inside_their_arrays(tmp_path):
-    sources = ["base/type", "hlo/*", *(f"cpu/{name}" for name in KERNELS)]
+    sources = ["base/type", "base/sharding", "hlo/*", *(f"cpu/{name}" for name in KERNELS)]
     assert run_native(HERE / "kernels.cpp", sources, "address", tmp_path) == "passed\n"

@@ -214,12 +214,14 @@ class CudaCompiler {
     PJRT_Plugin_Initialize_Args start{.struct_size = PJRT_Plugin_Initialize_Args_STRUCT_SIZE};
     api_->PJRT_Plugin_Initialize(&start);
     const auto option = [](std::string_view name, std::string_view value) {
-      return PJRT_NamedValue{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                             .name = name.data(),
-                             .name_size = name.size(),
-                             .type = PJRT_NamedValue_kString,
-                             .string_value = value.data(),
-                             .value_size = value.size()};
+      return PJRT_NamedValue{
+          .struct_size = PJRT_NamedValue_STRUCT_SIZE,
+          .name = name.data(),
+          .name_size = name.size(),
+          .type = PJRT_NamedValue_kString,
+          // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows.
+          .string_value = value.data(),
+          .value_size = value.size()};
     };
     const std::string gpu = variable("ABACUS_GPU");
     const std::array options = {option("topology", "1x1x8"), option("target_config", gpu)};

@@ -7,7 +7,7 @@ namespace torch_pjrt::pjrt::abi {
 
 #define SAME(Ours, ours, Theirs, theirs)                            \
   static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
-                sizeof(Ours::ours) == sizeof(Theirs::theirs))
+                sizeof(decltype(Ours::ours)) == sizeof(decltype(Theirs::theirs)))
 
 static_assert(XLA_FFI_API_MAJOR == 0);
 static_assert(MetadataExtension::kType == XLA_FFI_Extension_Metadata);

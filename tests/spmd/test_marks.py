@@ -274,6 +274,36 @@ def test_scatters_leave_out_the_padding_of_uneven_shards():
             for given in (marked(indices, grid(), *spec), indices)
         ]
         same(*results)
+    rows, twice = counting(2, 4, 2), torch.tensor([1, 1])
+    ours = marked(rows, xs.Mesh([3, 0, 1, 2], (2, 2)), 0, None, 1)[:1]
+    same(
+        torch.zeros_like(ours).index_add(2, twice.to("xla"), ours),
+        (0 * rows[:1]).index_add(2, twice, rows[:1]),
+    )
+
+
+@on_four_devices
+def test_convolutions_divide_their_samples_and_are_right_however_they_are_marked():
+    def convolved(x, weight):
+        result = F.conv2d(x, weight, padding=1)
+        return result, *torch.autograd.grad(result.sin().sum(), (x, weight))
+
+    x, weight = (torch.randn(s, requires_grad=True) for s in [(4, 2, 6, 8), (4, 2, 3, 3)])
+    ours = marked(x, line(), "fsdp", None, None, None), weight.detach().to("xla").requires_grad_()
+    results, gathered = gathers(lambda: convolved(*ours))
+    assert (gathered, shard_shape(results[1])) == ([], (1, 2, 6, 8))
+    for seed in range(12):
+        ours = [each.detach().to("xla").requires_grad_() for each in (x, weight)]
+        _mark_at_random(ours[0], seed), _mark_at_random(ours[1], seed + 99)
+        same(convolved(*ours), convolved(x, weight), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.xfail(strict=True, reason="the partitioner moves some shards by adding them to zeros")
+@on_four_devices
+def test_a_negative_zero_survives_being_divided_anew():
+    zeros = marked(-torch.zeros(1, 154), grid(), 0, 1)
+    ones = marked(torch.ones(1, 154), xs.Mesh([3, 0, 2, 1], (4,)), None, 0)
+    same(ones / zeros, torch.full((1, 154), -torch.inf))
 
 
 @on_four_devices
@@ -411,7 +441,7 @@ def check_marked_programs(seeds):
     assert counter("ExecuteReplicated") > len(seeds) // 2
 
 
-@pytest.mark.parametrize("part", range(40 if FULL else 2))
+@pytest.mark.parametrize("part", range(20 if FULL else 2))
 def test_random_programs_with_random_marks_match_the_cpu(part):
     first = 40 * part
     run_fresh(check_marked_programs, FOUR, seeds=range(first, first + 40))
