@@ -47,8 +47,8 @@ def test_devices_cannot_be_mixed():
 
 
 def test_an_unsupported_dtype_is_named():
-    with pytest.raises(TypeError, match="Float8_e5m2"):
-        torch.empty(2, dtype=torch.float8_e5m2, device="xla")
+    with pytest.raises(TypeError, match="Bits16"):
+        torch.empty(2, dtype=torch.bits16, device="xla")
 
 
 @pytest.mark.parametrize(

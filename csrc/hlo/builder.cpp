@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "base/text.h"
-#include "hlo/partitioning.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -158,7 +157,13 @@ Ops Builder::emit_many(std::string_view name, const Ops& operands, const std::ve
     Ops shards = operands;
     is_in_manual_region = false;
     for (Op& each : shards) {
-      if (each.is_constant()) each = to_shard(each, {});
+      if (!each.is_constant()) continue;
+      for (const auto& [call, sharding] : {std::pair("Sharding", Sharding()),
+                                           std::pair("SPMDFullToShardShape", Sharding::manual())}) {
+        each = emit("stablehlo.custom_call", {each}, each.type(),
+                    str_cat("call_target_name = ", string_literal(call), ", ",
+                            sharding_attribute(sharding)));
+      }
     }
     is_in_manual_region = true;
     return emit_many(name, shards, results, attributes, regions);

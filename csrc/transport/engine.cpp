@@ -202,12 +202,15 @@ bool Engine::is_due(GroupId id, int64_t peer, int64_t tag, int64_t number) {
 
 void Engine::check_alive(const Dims& ranks) {
   const Lock lock(mutex_);
+  // All are named, since one may have left only because another died.
+  std::string gone;
   for (const auto& [id, group] : groups_) {
     for (int64_t rank : group->membership.name == kDefaultGroup ? ranks : Dims()) {
       if (rank < std::ssize(group->peers.links) && group->has_left(rank))
-        throw Error(str_cat("rank ", rank, " died or left before a group with it could be formed"));
+        gone += str_cat(gone.empty() ? "rank " : " and rank ", rank);
     }
   }
+  if (!gone.empty()) throw Error(gone + " died or left before the group could be formed");
 }
 
 void Engine::drain_outboxes(Lock& lock, Member& group, size_t allowed_bytes) {
