@@ -72,7 +72,7 @@ bench: install
 	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/spmd.py
-	TORCH_PJRT_EXECUTOR=compile $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/collectives.py
 
 # It needs root, for network namespaces.
 bench-scale: install

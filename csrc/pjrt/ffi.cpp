@@ -23,6 +23,13 @@ const abi::PluginExtension* find_extension(const Client& client) {
   return usable ? reinterpret_cast<const abi::PluginExtension*>(extension) : nullptr;
 }
 
+FfiArray array_of(const abi::ArrayBuffer& buffer) {
+  // XLA's PrimitiveType, in the order of DType.
+  constexpr std::array kCodes = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
+  const auto dtype = static_cast<DType>(std::ranges::find(kCodes, buffer.dtype) - kCodes.begin());
+  return {buffer.data, dtype, {buffer.dims, buffer.rank}};
+}
+
 // A helper may start only after the call has returned, and then finds nothing left to do.
 class SharedLoop {
  public:
@@ -65,9 +72,9 @@ size_t FfiCall::operand_count() const { return frame_->operands.size; }
 
 size_t FfiCall::result_count() const { return frame_->results.size; }
 
-FfiArray FfiCall::operand(size_t index) const { return frame_->operands.buffers[index]->array(); }
+FfiArray FfiCall::operand(size_t index) const { return array_of(*frame_->operands.buffers[index]); }
 
-FfiArray FfiCall::result(size_t index) const { return frame_->results.buffers[index]->array(); }
+FfiArray FfiCall::result(size_t index) const { return array_of(*frame_->results.buffers[index]); }
 
 int64_t FfiCall::thread_count() const {
   int64_t count = 1;

@@ -3,13 +3,14 @@
 // them against jaxlib's header. Private to this folder.
 #pragma once
 
-#include <algorithm>
 #include <array>
+#include <cstdint>
 
 #include "pjrt/api.h"
-#include "pjrt/ffi.h"
 
 namespace torch_pjrt::pjrt {
+
+struct FfiFrame;
 namespace abi {
 
 struct Extension {
@@ -92,13 +93,6 @@ struct ArrayBuffer {
   void* data;
   size_t rank;
   const int64_t* dims;
-
-  FfiArray array() const {
-    // XLA's PrimitiveType, in the order of DType.
-    constexpr std::array kCodes = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 11, 12, 15, 18};
-    return {
-        data, static_cast<DType>(std::ranges::find(kCodes, dtype) - kCodes.begin()), {dims, rank}};
-  }
 };
 
 struct BufferList {
@@ -128,7 +122,7 @@ struct RegisterArgs {
   size_t struct_size;
   const char* name;
   size_t name_size;
-  FfiHandler handler;
+  void* (*handler)(FfiFrame*);
   const char* platform;
   size_t platform_size;
   uint32_t traits;
