@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "transport/two_level_plan.h"
 
 namespace torch_pjrt::transport {
 namespace {
@@ -41,7 +42,8 @@ int64_t Member::start(const Collective& collective, const void* input, void* out
   check();
   operations_.emplace_back(Call(collective, status_.started + 1, peers.rank, membership.members),
                            peers, static_cast<const std::byte*>(input),
-                           static_cast<std::byte*>(output));
+                           static_cast<std::byte*>(output),
+                           [](Operation& operation) { TwoLevelPlan(operation).write(); });
   ++status_.started;
   if (peers.messenger) peers.messenger->set_status(status_);
   return status_.started;

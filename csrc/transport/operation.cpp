@@ -1,7 +1,5 @@
 #include "transport/operation.h"
 
-#include "transport/two_level_plan.h"
-
 namespace torch_pjrt::transport {
 namespace {
 
@@ -26,7 +24,8 @@ class BalanceCheck final : public Step {
 
 }  // namespace
 
-Operation::Operation(Call call, Peers& peers, const std::byte* input, std::byte* output)
+Operation::Operation(Call call, Peers& peers, const std::byte* input, std::byte* output,
+                     Planner plan)
     : call_(std::move(call)),
       peers_(peers),
       input_(input),
@@ -35,7 +34,7 @@ Operation::Operation(Call call, Peers& peers, const std::byte* input, std::byte*
   if (peers.hosts.count() == 1) {
     plan_for_one_host();
   } else {
-    TwoLevelPlan(*this).write();
+    plan(*this);
   }
   if (call_.collective.kind == Kind::kAllToAll) {
     steps_.push_back(std::make_unique<BalanceCheck>(

@@ -7,8 +7,9 @@ namespace torch_pjrt::transport {
 
 class Operation {
  public:
-  // `peers` must outlive the operation.
-  Operation(Call call, Peers& peers, const std::byte* input, std::byte* output);
+  using Planner = void (*)(Operation&);
+  // `peers` must outlive the operation. If they are on several hosts, `plan` writes the steps.
+  Operation(Call call, Peers& peers, const std::byte* input, std::byte* output, Planner plan);
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
 
