@@ -122,3 +122,31 @@ def test_exit_waits_for_a_program_in_flight():
         torch_pjrt.sync()
     """)
     assert done.stderr == ""
+
+
+def test_another_devices_backward_pass_does_not_count_ours_at_each_node():
+    done = run_python(
+        """
+        import torch
+        from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+        from torch_pjrt import plugin
+
+        _setup_privateuseone_for_python_backend("other")
+        asked = []
+        plugin.local_device_count = lambda: asked.append(1) or 1
+
+        class Copy(torch.autograd.Function):
+            def forward(context, x):
+                return torch._C._acc.create_empty_tensor((1,), torch.float32)
+
+            def backward(context, grad):
+                return grad
+
+        x = y = Copy.forward(None, None).requires_grad_()
+        for _ in range(50):
+            y = Copy.apply(y)
+        torch.autograd.grad(y, x, Copy.forward(None, None))
+        print(len(asked))
+        """
+    )
+    assert done.stdout == "1\n"

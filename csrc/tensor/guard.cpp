@@ -2,6 +2,8 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
+
 #include "runtime/runtime.h"
 #include "tensor/errors.h"
 
@@ -43,9 +45,13 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::XLA> 
     setDevice(device);
     return before;
   }
-  // Autograd makes its threads by this, once, and may ask before any device is used.
+  // Autograd makes its threads by this, once, and may ask before any device is used. They then ask
+  // at each node of any device's backward pass, so the estimate, which runs Python, is made once.
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(runtime::Runtime::expected_device_count());
+    static std::atomic<int> count = 0;
+    if (count == 0 || runtime::Runtime::if_running() != nullptr)
+      count = runtime::Runtime::expected_device_count();
+    return static_cast<c10::DeviceIndex>(count);
   }
   c10::Stream getStream(c10::Device device) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : xla_device());
