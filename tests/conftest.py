@@ -40,6 +40,7 @@ FILES_FOR_ANY_PLUGIN = (
     "distributed/test_random_sequences.py",
     "plugins/test_export.py",
     "plugins/test_native_collectives.py",
+    "test_attention.py",
     "test_compile.py",
     "test_control_flow.py",
     "test_donation.py",

@@ -23,9 +23,9 @@ double scale_of(const Call& call) {
 }
 
 // The mask, if there is one, without the axes along which it is only expanded.
-Op mask_of(Call& call, DType dtype) {
+Op mask_of(Call& call) {
   if (!call.has("attn_mask")) return {};
-  Op mask = call.tensor("attn_mask", dtype);
+  Op mask = call.tensor("attn_mask");
   for (int64_t axis : call.operand("attn_mask").repeated_axes) mask = slice_axis(mask, axis, 0, 1);
   return mask;
 }
@@ -41,9 +41,11 @@ bool has_few_queries(const Call& call) {
 
 // Absent, or as the kernels take it.
 Op kernel_mask_of(Call& call) {
-  const Op mask = mask_of(call, DType::kF32);
+  const Op mask = mask_of(call);
+  if (!mask) return {};
   const int64_t keys = call.type_of("key").dims[kPosition];
-  return mask ? broadcast_to(mask, hlo::broadcast_dims(mask.dims(), {1, 1, 1, keys})) : mask;
+  return broadcast_to(convert(mask, DType::kF32),
+                      hlo::broadcast_dims(mask.dims(), {1, 1, 1, keys}));
 }
 
 Ops call_attention_kernel(const Call& call, const cpu::Kernel& kernel, Ops operands, Op mask,
@@ -128,7 +130,7 @@ Attention attention_of(Call& call, Op key = {}) {
   return {.query = query,
           .key = for_each_query_head(call.factor("key")),
           .value = for_each_query_head(call.factor("value")),
-          .mask = mask_of(call, math_type_of(query.dtype())),
+          .mask = mask_of(call),
           .scale = scale_of(call),
           .is_causal = call.flag("is_causal"),
           .dropout = key ? call.number("dropout_p") : 0,

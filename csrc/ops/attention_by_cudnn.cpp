@@ -1,5 +1,6 @@
 // cuDNN's fused attention, through XLA's custom calls. Their form is no stable interface, and what
 // cuDNN accepts depends on the GPU. So it is used only where it has passed a check on the device.
+#include <cmath>
 #include <iomanip>
 
 #include "base/text.h"
@@ -37,19 +38,52 @@ std::string cudnn_config(const Attention& attention, const std::vector<Contracti
 // XLA sets its size.
 Type cudnn_workspace() { return {DType::kU8, {0}}; }
 
-// A function that runs both forms on random numbers, for one sample, and says whether they agree.
+// A mask as cuDNN can take it. It would give NaN for a row whose scores are all infinite or huge.
+class Bias {
+ public:
+  explicit Bias(const Attention& attention) {
+    // It leaves nothing of a score in float32. A float16 mask has no such number but infinity.
+    constexpr double kSwamping = -(1 << 24);
+    const double lowest = attention.mask.dtype() == DType::kF16 ? -65504 : 2 * kSwamping;
+    const Dims scores = {1, 1, attention.query.dim(kPosition), attention.key.dim(kPosition)};
+    const Op mask =
+        convert(broadcast_to(attention.mask, hlo::broadcast_dims(attention.mask.dims(), scores)),
+                DType::kF32);
+    const Op largest = keep_axes(max_of(mask, {3}), {3});
+    is_empty_ = eq(largest, -HUGE_VAL);
+    is_swamped_ = largest <= kSwamping;
+    const Op level = select(eq(mask, largest), full(mask.builder(), mask.type(), 0), lowest);
+    array_ = convert(select(is_swamped_, level, maximum(mask, lowest)), attention.mask.dtype());
+  }
+
+  Op array() const { return array_; }
+  // A swamped row weighs its least masked keys alike, whatever its query.
+  Op for_query(Op query) const { return select(is_swamped_, 0, query); }
+  // A row with no key gives zeros, and takes no gradient.
+  Op for_output(Op output) const { return select(is_empty_, 0, output); }
+
+ private:
+  Op array_;
+  Op is_empty_;
+  Op is_swamped_;
+};
+
+// A function that runs both forms on random numbers, for few samples, and says whether they agree.
 std::string comparison_with_loop(const Attention& like) {
   constexpr double kTolerance = 0.03;
   hlo::Builder builder(like.query.builder().target);
   int64_t seed = 0;
   const auto sample = [&](Op shaped) {
-    const Dims dims = replaced(shaped.dims(), 0, {1});
+    Dims dims = shaped.dims();
+    if (dims.size() == 4) dims[0] = std::min<int64_t>(dims[0], like.mask ? 2 : 1);
     const Op unit = uniform_at(builder.integer(++seed << 40, DType::kU64),
                                positions(builder, {product(dims)}, 0, DType::kU64));
     // With this spread the softmax is neither flat nor all on one key.
     return convert(reshape(unit * 4 - 2, dims), shaped.dtype());
   };
-  const Attention attention{sample(like.query), sample(like.key), sample(like.value), {},
+  const auto with_holes = [](Op mask) { return select(mask < -1, -HUGE_VAL, mask); };
+  const Attention attention{sample(like.query), sample(like.key),
+                            sample(like.value), like.mask ? with_holes(sample(like.mask)) : Op(),
                             like.scale,         like.is_causal};
   Ops expected = attend_in_blocks(attention);
   Ops found = attend_by_cudnn(attention);
@@ -70,36 +104,55 @@ std::string comparison_with_loop(const Attention& like) {
 bool suits_cudnn(const Attention& attention) {
   const auto& passes = attention.query.builder().target.passes_cudnn_check;
   const int64_t features = attention.query.dim(kFeature);
+  const int64_t queries = attention.query.dim(kPosition);
   // Shorter sequences gain little, and would each cost a check.
   constexpr int64_t kFewestQueries = 64;
-  return passes && is_half(attention.query.dtype()) && !attention.mask && !attention.random_key &&
+  const bool takes_mask = !attention.mask || (attention.mask.dtype() == attention.query.dtype() &&
+                                              !attention.is_causal && queries % 2 == 0 &&
+                                              attention.key.dim(kPosition) % 2 == 0);
+  return passes && is_half(attention.query.dtype()) && takes_mask && !attention.random_key &&
          features % 8 == 0 && features <= 256 && attention.value.dim(kFeature) == features &&
-         attention.query.dim(kPosition) >= kFewestQueries &&
-         passes(comparison_with_loop(attention));
+         queries >= kFewestQueries && passes(comparison_with_loop(attention));
 }
 
 Ops attend_by_cudnn(const Attention& attention) {
   const Op query = attention.query;
-  Ops results = hlo::custom_call_with_text(
-      "__cudnn$fmhaSoftmax", {query, attention.key, attention.value},
-      {query.type(), {DType::kF32, pick(query.dims(), range(0, kFeature))}, cudnn_workspace()},
-      cudnn_config(attention, {{"bmm1", 3, 3}, {"bmm2", 3, 2}}));
-  results.pop_back();
-  return results;
+  const auto call = [&](const char* name, const Ops& operands) {
+    return hlo::custom_call_with_text(
+        name, operands,
+        {query.type(), {DType::kF32, pick(query.dims(), range(0, kFeature))}, cudnn_workspace()},
+        cudnn_config(attention, {{"bmm1", 3, 3}, {"bmm2", 3, 2}}));
+  };
+  if (!attention.mask) {
+    const Ops results = call("__cudnn$fmhaSoftmax", {query, attention.key, attention.value});
+    return {results[0], results[1]};
+  }
+  const Bias bias(attention);
+  const Ops results = call("__cudnn$fmhaScaleBiasSoftmax",
+                           {bias.for_query(query), attention.key, attention.value, bias.array()});
+  return {bias.for_output(results[0]), results[1]};
 }
 
 Ops gradients_by_cudnn(const Attention& attention, const Attended& attended) {
-  Ops results = hlo::custom_call_with_text(
-      "__cudnn$fmhaSoftmaxBackward",
-      {attention.query, attention.key, attention.value, attended.logsumexp, attended.grad,
-       attended.out},
-      {attention.query.type(), attention.key.type(), attention.value.type(), cudnn_workspace()},
-      cudnn_config(attention, {{"bmm1_grad_gemm1", 2, 2},
-                               {"bmm1_grad_gemm2", 3, 2},
-                               {"bmm2_grad_gemm1", 2, 2},
-                               {"bmm2_grad_gemm2", 3, 3}}));
-  results.pop_back();
-  return results;
+  const auto call = [&](const char* name, const Ops& operands) {
+    Ops results = hlo::custom_call_with_text(
+        name, operands,
+        {attention.query.type(), attention.key.type(), attention.value.type(), cudnn_workspace()},
+        cudnn_config(attention, {{"bmm1_grad_gemm1", 2, 2},
+                                 {"bmm1_grad_gemm2", 3, 2},
+                                 {"bmm2_grad_gemm1", 2, 2},
+                                 {"bmm2_grad_gemm2", 3, 3}}));
+    results.pop_back();
+    return results;
+  };
+  if (!attention.mask) {
+    return call("__cudnn$fmhaSoftmaxBackward", {attention.query, attention.key, attention.value,
+                                                attended.logsumexp, attended.grad, attended.out});
+  }
+  const Bias bias(attention);
+  return call("__cudnn$fmhaScaleBiasSoftmaxBackward",
+              {bias.for_query(attention.query), attention.key, attention.value, attended.logsumexp,
+               bias.for_output(attended.grad), bias.array(), attended.out});
 }
 
 }  // namespace torch_pjrt::ops

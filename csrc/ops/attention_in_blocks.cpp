@@ -6,6 +6,7 @@
 #include "hlo/algorithms.h"
 #include "ops/attention_forms.h"
 #include "ops/common.h"
+#include "ops/factor.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -72,7 +73,7 @@ Op scores_of(const Attention& attention, const QueryBlock& block) {
   const Op mask = attention.mask;
   Op scores = matmul_along(block.rows_of(attention.query), kFeature, attention.key, kFeature) *
               attention.scale;
-  if (mask) scores = scores + block.rows_of(mask, mask.rank() - 2);
+  if (mask) scores = scores + convert(block.rows_of(mask, mask.rank() - 2), scores.dtype());
   if (!attention.is_causal) return scores;
   Op row = positions(builder, scores.dims(), 2, DType::kI32);
   if (block.start) row = row + convert(block.start, DType::kI32);
@@ -122,11 +123,13 @@ Ops gradients_in_blocks(const Attention& attention, const Attended& attended) {
   const Op logarithms = keep_axes(attended.logsumexp, {3});
   const Op expected = keep_axes(
       sum_of(convert(attended.grad, wide) * convert(attended.out, wide), {kFeature}), {kFeature});
+  // It halves an array as large as the scores, and loses as much as rounding `out` has already.
+  const bool may_round = dtype == DType::kBF16 && attention.query.builder().target.is_accelerator;
   const auto step = [&](const QueryBlock& block, const Ops& now) {
     const Op grad = block.rows_of(attended.grad);
     const Op weights = exp(scores_of(attention, block) - block.rows_of(logarithms));
-    const Op grad_weights =
-        after_dropout(attention, block, matmul_along(grad, kFeature, attention.value, kFeature));
+    const Op grad_kept = multiply({grad, kFeature}, {attention.value, kFeature}, may_round);
+    const Op grad_weights = after_dropout(attention, block, convert(grad_kept, wide));
     const Op grad_scores =
         convert(weights * (grad_weights - block.rows_of(expected)) * attention.scale, dtype);
     const Op kept = convert(after_dropout(attention, block, weights), dtype);
