@@ -334,6 +334,41 @@ Op dot_general(Op a, Op b, const Dims& a_contracted, const Dims& b_contracted, c
               precision_for(a)));
 }
 
+namespace {
+
+// cuDNN has no convolution of integers, so each tap of the kernel is a product of its own. Integers
+// have no gradient, so samples come first, and are not grouped.
+Op convolution_by_taps(Op x, Op kernel, const Convolution& how, const Dims& dims) {
+  const Window& window = how.window;
+  const int64_t groups = how.feature_groups;
+  const Dims sizes = pick(kernel.dims(), range(2, x.rank()));
+  const Dims places = pick(dims, range(2, x.rank()));
+  Dims gaps = {0, 0};
+  for (int64_t dilation : window.input_dilation) gaps.push_back(dilation - 1);
+  const Op padded = pad(x, x.builder().integer(0, x.dtype()), joined({0, 0}, window.low),
+                        joined({0, 0}, window.high), gaps);
+  const Op taps =
+      transpose(kernel, joined({how.kernel.batch, how.kernel.feature}, range(2, x.rank())));
+  const int64_t inputs = x.dim(1) / groups;
+  const Op weights = reshape(taps, {groups, dims[1] / groups, inputs, product(sizes)});
+  Op sums = full(x.builder(), {x.dtype(), {groups, dims[1] / groups, dims[0], product(places)}}, 0);
+  for (int64_t tap = 0; tap < product(sizes); ++tap) {
+    Dims starts(x.rank());
+    Dims limits = padded.dims();
+    for (int64_t i = x.rank() - 3, rest = tap; i >= 0; rest /= sizes[i--]) {
+      starts[i + 2] = rest % sizes[i] * window.window_dilation[i];
+      limits[i + 2] = starts[i + 2] + dilated(places[i], window.strides[i]);
+    }
+    const Op met = reshape(slice(padded, starts, limits, joined({1, 1}, window.strides)),
+                           {dims[0], groups, inputs, product(places)});
+    const Op weight = reshape(slice_axis(weights, 3, tap, 1), pick(weights.dims(), {0, 1, 2}));
+    sums = sums + dot_general(weight, transpose(met, {1, 0, 2, 3}), {2}, {2}, {0});
+  }
+  return reshape(transpose(sums, {2, 0, 1, 3}), dims);
+}
+
+}  // namespace
+
 Op convolution(Op x, Op kernel, Convolution how) {
   const int64_t rank = x.rank();
   const auto spatial = [&](ConvolutionAxes axes) {
@@ -347,6 +382,8 @@ Op convolution(Op x, Op kernel, Convolution how) {
     dims[spatial(how.output)[i]] = window_count(how.window, i, x.dim(spatial(how.input)[i]),
                                                 kernel.dim(spatial(how.kernel)[i]));
   }
+  if (x.builder().target.is_accelerator && is_integer(x.dtype()) && product(dims) != 0)
+    return convolution_by_taps(x, kernel, how, dims);
   // The partitioner gets some divisions of channels and pixels wrong, so only samples are divided.
   const bool sums_samples = how.input.batch != 0;
   const Op result = x.builder().emit(

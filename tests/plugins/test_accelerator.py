@@ -180,6 +180,19 @@ def test_cudnn_is_left_out_if_it_fails_its_check(use):
     run_fresh(attend_without_cudnn)
 
 
+def convolve_integers():
+    x, weight = torch.randint(-(2**40), 2**40, (2, 4, 7, 6)), torch.randint(-99, 99, (4, 2, 3, 2))
+    for convolve in (F.conv2d, F.conv_transpose2d):
+        options = {"stride": (2, 1), "padding": (3, 0), "groups": 2}
+        found = convolve(x.to("xla"), weight.to("xla"), **options)
+        assert " convolution(" not in pending(found)
+        same(found, convolve(x, weight, **options))
+
+
+def test_integers_are_convolved_without_cudnn(use):
+    run_fresh(convolve_integers)
+
+
 def sort_by_keys():
     floats = torch.tensor(
         [[0.0, -0.0, torch.nan, -torch.inf, 2, -1e-30, 2, -torch.nan, torch.inf] * 3]
