@@ -102,9 +102,10 @@ def test_accumulated_gradients_and_norm_statistics_stay_in_place(executor):
 
 @pytest.mark.compiled_only
 def test_a_large_weight_is_not_copied_before_its_update():
-    layer = torch.nn.Linear(1024, 1024).to("xla")
+    width = 1024 if torch_pjrt._C.is_cpu() else 8192  # cuBLAS takes 32 MiB to work in.
+    layer = torch.nn.Linear(width, width).to("xla")
     optimizer = torch.optim.AdamW(layer.parameters())
-    x = torch.randn(8, 1024).to("xla").requires_grad_()
+    x = torch.randn(8, width).to("xla").requires_grad_()
     for _ in range(2):
         settle()
         x.grad = None

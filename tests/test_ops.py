@@ -376,6 +376,7 @@ def test_whole_results_are_exact():
             x.div(41, rounding_mode="trunc"),
             (x[:41] * 0 + 1).mean(),
             (x + 1e10) - 1e10,
+            (x / 41).square().sqrt(),
             powers.log10(),
             (2 ** (x[:30] / 41)).log2(),
         )

@@ -73,7 +73,9 @@ def raises(op, arguments):
 
 
 def add_sample(comparisons, op, label, sample, every_form):
-    both, values = on_both(op, sample), not getattr(op, "has_nondeterministic_output", False)
+    # Torch 2.11 does not mark them.
+    values = not getattr(op, "has_nondeterministic_output", "empty" in op.name)
+    both = on_both(op, sample)
     outcome = comparisons.add(label, lambda given: op(*given[0], **given[1]), *both, values)
     if outcome is None or not every_form:
         return

@@ -199,9 +199,12 @@ def test_a_large_decoder_takes_no_more_memory_or_traffic_than_in_jax():
 
 
 def matmul_operand_types(hlo):
-    types = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
+    types = {}
+    for name, shape in re.findall(r"(%\S+) = (.*?) [a-z][\w-]*\(", hlo):
+        for index, dtype in enumerate(re.findall(r"(\w+)\[", shape)):
+            types[f"{name}#{index}" if shape.startswith("(") else name] = dtype
     pairs = re.findall(r" dot\((%\S+), (%\S+)\)", hlo)
-    pairs += re.findall(r" custom-call\((%\S+), (%[\w.-]+).*__cublas", hlo)
+    pairs += re.findall(r" custom-call\((%\S+), (%[\w.#-]+).*__cublas", hlo)
     return {types[name] for pair in pairs for name in pair}
 
 

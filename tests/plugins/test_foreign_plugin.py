@@ -88,7 +88,9 @@ def test_cudas_options_reach_the_plugin_with_their_types(use):
     use(PJRT_DEVICE="cuda", TORCH_PJRT_CLIENT_OPTIONS="allocator=bfc,memory_fraction=0.5")
     client, variables, compilation = run_fresh(start_like_cuda)
     assert client == ["allocator bfc", "memory_fraction 0.500000", "preallocate false"]
-    assert "XLA_FLAGS --xla_gpu_enable_nccl_comm_splitting=false" in variables
+    flags = next(each for each in variables if each.startswith("XLA_FLAGS")).split()
+    assert "--xla_gpu_enable_nccl_comm_splitting=false" in flags
+    assert "--xla_backend_extra_options=-nvptx-prec-divf32=2" in flags
     build = fields(compilation[3][0])
     # No ordinal, one replica and one partition; and no debug_options, which replace all defaults.
     assert (build[1], build[4], build[5], 3 in build) == ([2**64 - 1], [1], [1], False)

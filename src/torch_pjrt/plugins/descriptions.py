@@ -28,6 +28,11 @@ _GPU_OPTIONS = _XLA_OPTIONS | {
     # Else compiling is a collective, and a rank that compiles alone waits for a day.
     "xla_gpu_shard_autotuning": False,
     "xla_gpu_enable_fast_min_max": False,
+    # Else a weight is copied before its update, if the backward pass reads it.
+    "xla_gpu_copy_insertion_use_region_analysis": True,
+    # Timing Triton's candidates takes most of a compilation, and steps are no quicker for it.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
 # There a launch costs more, and XLA has more to gain from seeing all.
 _ACCELERATOR_STAGE_OPS = 2048
@@ -77,12 +82,13 @@ def _cpu_devices() -> int:
     return max(requested_cpu_devices or 1, settings.cpu_devices() or 1)
 
 
-def _with_xla_flag(name: str, value: str) -> dict[str, str]:
-    given = settings.xla_flags()
+def _with_xla_flags(**flags: str) -> dict[str, str]:
+    given = settings.xla_flags() or ""
+    missing = [f"--{name}={value}" for name, value in flags.items() if name not in given]
     # A value that does not start with a dash names a file of flags.
-    if given is not None and (name in given or not given.startswith("-")):
+    if not missing or (given and not given.startswith("-")):
         return {}
-    return {"XLA_FLAGS": f"{given or ''} --{name}={value}".strip()}
+    return {"XLA_FLAGS": " ".join([given, *missing]).strip()}
 
 
 def _cpu_environment(place: Place) -> dict[str, str]:
@@ -90,7 +96,7 @@ def _cpu_environment(place: Place) -> dict[str, str]:
     if not place.is_alone or _cpu_devices() == 1 or settings.library_path():
         return {}
     # Else a collective that takes 40 seconds ends the process.
-    return _with_xla_flag("xla_cpu_collective_call_terminate_timeout_seconds", "-1")
+    return _with_xla_flags(xla_cpu_collective_call_terminate_timeout_seconds="-1")
 
 
 def _cuda_options(place: Place) -> ClientOptions:
@@ -117,8 +123,12 @@ def _cuda_options(place: Place) -> ClientOptions:
 
 
 def _cuda_environment(place: Place) -> dict[str, str]:
-    # Else a subgroup's first collective would wait for the ranks that are not in it.
-    return _with_xla_flag("xla_gpu_enable_nccl_comm_splitting", "false")
+    return _with_xla_flags(
+        # Else a subgroup's first collective would wait for the ranks that are not in it.
+        xla_gpu_enable_nccl_comm_splitting="false",
+        # Else a float32 quotient may be two bits off, and 4223 // 41 is 102.
+        xla_backend_extra_options="-nvptx-prec-divf32=2",
+    )
 
 
 def _cuda_advice() -> str:
