@@ -1,25 +1,24 @@
 """Times training steps on the xla device beside PyTorch's own CUDA, eager and under Inductor.
 
-    python benchmarks/accelerator.py decoder   # or resnet50
+    python benchmarks/accelerator.py decoder   # or resnet50, bert, gpt2, llama
 
 Each mode has a process of its own, so that it has the whole GPU. Nothing is downloaded.
 `--peer cpu --small` tries this script where there is no GPU.
 """
 
 import argparse
+import importlib
 import math
 import multiprocessing
+import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
-from models import Residual, Task, decoder
+from models import ADAMW, Residual, Task, decoder, loss_of
 from torch import nn
-from trainer import loss_of
-
-import torch_pjrt
 
 STEPS_IN_ROUND, ROUNDS = 5, 5
 
@@ -48,10 +47,38 @@ def resnet50(batch: int, side: int) -> Task:
     return Task(model, images, labels, lambda weights: torch.optim.SGD(weights, 1e-4, 0.9))
 
 
+class Padded(nn.Module):
+    """A model from Transformers, with its default dropout. Token 0 pads."""
+
+    def __init__(self, kind: str, name: str, **sizes: int) -> None:
+        super().__init__()
+        library = importlib.import_module("transformers")
+        config = library.AutoConfig.for_model(name, use_cache=False, **sizes)
+        self.model = getattr(library, f"AutoModelFor{kind}").from_config(config)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.flatten(self.model(tokens, attention_mask=tokens != 0).logits, 0, 1)
+
+
+def on_padded_text(model: Padded, batch: int, length: int) -> Task:
+    tokens, targets = torch.randint(1, 30000, (2, batch, length))
+    is_text = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
+    return Task(model, tokens * is_text, targets.flatten().clone(), ADAMW)
+
+
 def task_named(name: str, is_small: bool) -> Task:
     if name == "resnet50":
         return resnet50(4, 32) if is_small else resnet50(128, 224)
-    return decoder((2, 64), 99, 32, 2, 1) if is_small else decoder((8, 1024), 50304, 768, 12, 12)
+    if name == "decoder":
+        return (
+            decoder((2, 64), 99, 32, 2, 1) if is_small else decoder((8, 1024), 50304, 768, 12, 12)
+        )
+    sizes = {"num_hidden_layers": 1 if is_small else 12}
+    if name == "llama":
+        sizes |= {"hidden_size": 1024, "intermediate_size": 2816}
+        sizes |= {"num_attention_heads": 16, "num_key_value_heads": 4}
+    kind, shape = ("MaskedLM", (32, 256)) if name == "bert" else ("CausalLM", (8, 1024))
+    return on_padded_text(Padded(kind, name, **sizes), *((2, 8) if is_small else shape))
 
 
 def measure(name: str, is_small: bool, device: str, is_compiled: bool) -> Timing:
@@ -71,7 +98,7 @@ def measure(name: str, is_small: bool, device: str, is_compiled: bool) -> Timing
             optimizer.step()
             optimizer.zero_grad()
             if device == "xla":
-                torch_pjrt.sync()
+                importlib.import_module("torch_pjrt").sync()
         value = loss.item()
         return time.perf_counter() - start, value
 
@@ -82,7 +109,7 @@ def measure(name: str, is_small: bool, device: str, is_compiled: bool) -> Timing
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["decoder", "resnet50"])
+    parser.add_argument("model", choices=["decoder", "resnet50", "bert", "gpt2", "llama"])
     parser.add_argument("--peer", default="cuda")
     parser.add_argument("--small", action="store_true")
     given = parser.parse_args()
@@ -91,6 +118,8 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|")
     timings: list[Timing] = []
     for mode, how in modes.items():
+        # The peers run without this package.
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = str(int(mode == "xla"))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             timings.append(process.submit(measure, given.model, given.small, *how).result())
         first, step, loss = timings[-1]

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from models import TASKS, Task
+from models import TASKS, Task, loss_of
 from torch.nn.parallel import DistributedDataParallel
-from trainer import WARM_UP_STEPS, loss_of
+from trainer import WARM_UP_STEPS
 
 import torch_pjrt
 

@@ -20,6 +20,10 @@ class Task(NamedTuple):
     optimizer: Callable[..., torch.optim.Optimizer] | None
 
 
+def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(model(inputs), targets)
+
+
 class Residual(nn.Module):
     def __init__(self, *layers: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()

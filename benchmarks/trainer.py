@@ -11,8 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from models import Task
+from models import Task, loss_of
 from peers import PEERS
 
 import torch_pjrt
@@ -21,10 +20,6 @@ MODES = ("eager", "fused", "inductor", "lazy", "openxla")
 WARM_UP_STEPS = 5
 # Lets the threads of the last turn stop spinning.
 PAUSE = 0.05
-
-
-def loss_of(model: torch.nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(model(inputs), targets)
 
 
 class Trainer:

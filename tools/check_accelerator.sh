@@ -5,13 +5,14 @@
 #   tools/check_accelerator.sh [PART...]
 #
 # The Python on PATH, or $PYTHON, needs torch, scikit-build-core, cmake, ninja, pytest with its
-# timeout and xdist plugins, expecttest, the CUDA plugin, and xla-cpu-pjrt for its header.
+# timeout and xdist plugins, expecttest, transformers, the CUDA plugin, and xla-cpu-pjrt for
+# its header.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3}
 export PJRT_DEVICE=${PJRT_DEVICE:-CUDA}
 FOLDER=build/accelerator
-PARTS=(build doctor training ops conformance ranks decoder resnet50)
+PARTS=(build doctor training ops conformance ranks decoder resnet50 bert gpt2 llama)
 PYTEST=(-m pytest -q --numprocesses "${WORKERS:-4}")
 
 arguments_of() {
@@ -19,10 +20,10 @@ arguments_of() {
     build) arguments=(-m pip install --no-index --no-build-isolation --no-deps .) ;;
     doctor) arguments=(-m torch_pjrt doctor) ;;
     training) arguments=("${PYTEST[@]}" tests/test_{training,optimizers,donation,errors,compile}.py) ;;
-    ops) arguments=("${PYTEST[@]}" tests/test_{ops,views,random}.py) ;;
+    ops) arguments=("${PYTEST[@]}" tests/test_{ops,views,random,attention,control_flow}.py) ;;
     conformance) arguments=("${PYTEST[@]}" tests/conformance -k test_samples) ;;
     ranks) arguments=(-m pytest -q tests/distributed/test_{collectives,ddp}.py) ;;
-    decoder | resnet50) read -ra more <<< "${BENCHMARK_OPTIONS:-}"
+    decoder | resnet50 | bert | gpt2 | llama) read -ra more <<< "${BENCHMARK_OPTIONS:-}"
       arguments=(benchmarks/accelerator.py "$1" "${more[@]}") ;;
     *) echo "expected parts among ${PARTS[*]}, got $1" >&2; exit 2 ;;
   esac
