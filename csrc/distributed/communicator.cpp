@@ -186,7 +186,7 @@ Route& Communicator::route() {
   if (route_) return *route_;
   if (is_of_threads_ || client.plugin().spans_processes()) {
     route_ = native_route(group_);
-  } else if (device_ == 0 && pjrt::has_ffi(client)) {
+  } else if (device_ == 0 && client.is_cpu() && pjrt::has_ffi(client)) {
     route_ = ffi_route(group_);
     is_in_program_ = true;
   } else {

@@ -17,6 +17,8 @@ enum class Precision : uint8_t { kDefault, kHigh, kHighest };
 struct Target {
   // The function may call the tuned kernels of csrc/cpu.
   bool cpu_kernels = false;
+  // A loop may call ir::kInterruptFunction.
+  bool polls_for_interrupts = false;
   // The CPU has Intel's matrix instructions.
   bool has_amx = false;
   // XLA's CPU backend will compile it, so it needs the guards of hlo/guards.h.

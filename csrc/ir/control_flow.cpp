@@ -148,7 +148,7 @@ PrimitivePtr while_primitive(const Body& condition, const Body& body,
     const auto step = [&](const Ops& now) {
       const Op runs = now[carries + 1];
       context.error_word = now.back();
-      if (builder.target.cpu_kernels) {
+      if (builder.target.polls_for_interrupts) {
         // Its operand keeps the call inside the loop.
         context.raise_later(
             hlo::custom_call({runs}, {kInterruptFunction, {}, {{DType::kBool, {}}}})[0],

@@ -27,7 +27,7 @@ PrimitivePtr while_primitive(const Body& condition, const Body& body,
 PrimitivePtr branch_primitive(const Body& if_true, const Body& if_false,
                               std::vector<Geometry> operands);
 
-// () -> whether the user has interrupted the program. A loop asks it on the CPU.
+// () -> whether the user has interrupted the program. A loop asks it.
 constexpr const char* kInterruptFunction = "torch_pjrt.is_interrupted";
 
 // One op that the user has spelled, with any functions that it refers to.

@@ -1,5 +1,7 @@
 #include "pjrt/ffi.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -76,6 +78,16 @@ FfiArray FfiCall::operand(size_t index) const { return array_of(*frame_->operand
 
 FfiArray FfiCall::result(size_t index) const { return array_of(*frame_->results.buffers[index]); }
 
+void FfiCall::set_on_gpu(const FfiArray& flag, bool value) const {
+  // The plugin has loaded the driver, so we need not link it.
+  static const auto fill = reinterpret_cast<int (*)(void*, unsigned char, size_t, void*)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuMemsetD8Async"));
+  abi::StreamArgs args{.struct_size = sizeof(args), .context = frame_->context};
+  if (fill == nullptr || frame_->api->stream(&args) != nullptr ||
+      fill(flag.data, value ? 1 : 0, 1, args.stream) != 0)
+    throw Error("the CUDA driver's cuMemsetD8Async could not write a flag");
+}
+
 int64_t FfiCall::thread_count() const {
   int64_t count = 1;
   const abi::Api& api = *frame_->api;
@@ -129,20 +141,20 @@ void* run_ffi_function(FfiFrame* frame, FfiFunction function) noexcept {
   }
 }
 
-bool has_ffi(const Client& client) { return client.is_cpu() && find_extension(client) != nullptr; }
+bool has_ffi(const Client& client) { return find_extension(client) != nullptr; }
 
 void register_handler(const Client& client, std::string_view name, FfiHandler handler) {
   if (!has_ffi(client)) {
-    throw Error(str_cat(name, " needs a CPU plugin with XLA's FFI, which this plugin for '",
+    throw Error(str_cat(name, " needs a plugin with XLA's FFI, which this plugin for '",
                         client.platform(), "' is not"));
   }
-  constexpr std::string_view kPlatform = "Host";
+  const std::string_view platform = client.is_cpu() ? "Host" : "CUDA";
   abi::RegisterArgs args{.struct_size = sizeof(abi::RegisterArgs),
                          .name = name.data(),
                          .name_size = name.size(),
                          .handler = handler,
-                         .platform = kPlatform.data(),
-                         .platform_size = kPlatform.size()};
+                         .platform = platform.data(),
+                         .platform_size = platform.size()};
   check(client.api(), find_extension(client)->register_handler(&args), "PJRT_FFI_Register_Handler");
 }
 

@@ -30,6 +30,9 @@ class FfiCall {
   FfiArray result(size_t index) const;
   std::span<const int64_t> config() const;
 
+  // On CUDA, where an array's data are on the device. The write is queued on the program's stream.
+  void set_on_gpu(const FfiArray& flag, bool value) const;
+
   int64_t thread_count() const;
   // Calls `work` with each number below `count`, on this thread and any of XLA's that are free.
   void in_parallel(int64_t count, const std::function<void(int64_t)>& work) const;

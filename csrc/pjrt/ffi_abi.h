@@ -60,6 +60,13 @@ struct ThreadCountArgs {
   int64_t* count;
 };
 
+struct StreamArgs {
+  size_t struct_size;
+  Extension* extensions;
+  void* context;
+  void* stream;
+};
+
 struct DestroyErrorArgs {
   size_t struct_size;
   Extension* extensions;
@@ -74,7 +81,9 @@ struct Api {
   void* (*create_error)(CreateErrorArgs*);
   void* error_message;
   void (*destroy_error)(DestroyErrorArgs*);
-  std::array<void*, 8> unused;
+  void* register_handler;
+  void* (*stream)(StreamArgs*);
+  std::array<void*, 6> unused;
   void* (*schedule)(ScheduleArgs*);
   void* (*thread_count)(ThreadCountArgs*);
 

@@ -73,6 +73,7 @@ std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
   cut.keep_only_what_outputs_need();
   compile::CompileOptions options = runtime.compile_options();
   options.target.cpu_kernels = false;
+  options.target.polls_for_interrupts = false;
   options.target.passes_cudnn_check = nullptr;
   if (format == "stablehlo") options.target = hlo::portable_target();
   options.source_lines = options.source_lines && source_lines;

@@ -42,8 +42,13 @@ thread_local const std::string* falling_back = nullptr;
 void do_nothing(const pjrt::FfiCall& /*call*/) {}
 
 void tell_if_interrupted(const pjrt::FfiCall& call) {
-  *static_cast<bool*>(call.result(0).data) =
-      std::ranges::any_of(*running.load(), &Runtime::is_running_interrupted_work);
+  const std::vector<Runtime*>& runtimes = *running.load();
+  const bool answer = std::ranges::any_of(runtimes, &Runtime::is_running_interrupted_work);
+  if (runtimes[0]->client().is_cpu()) {
+    *static_cast<bool*>(call.result(0).data) = answer;
+  } else {
+    call.set_on_gpu(call.result(0), answer);
+  }
 }
 
 trace::Cause cause_of_reading(const Type& type) {
@@ -117,8 +122,9 @@ const std::vector<Runtime*>& Runtime::all() {
   if (started.compile_options.target.cpu_kernels) {
     kCallbacks->register_kernels(*started.devices[0]);
     pjrt::register_ffi_function<do_nothing>(*started.devices[0], ir::kFenceFunction);
-    pjrt::register_ffi_function<tell_if_interrupted>(*started.devices[0], ir::kInterruptFunction);
   }
+  if (started.compile_options.target.polls_for_interrupts)
+    pjrt::register_ffi_function<tell_if_interrupted>(*started.devices[0], ir::kInterruptFunction);
   auto runtimes = std::make_unique<std::vector<Runtime*>>();
   for (int device = 0; device < std::ssize(started.devices); ++device) {
     runtimes->push_back(new Runtime(device, started, setup));

@@ -130,7 +130,9 @@ Started start_plugin(const Setup& setup) {
         std::bind_front(passes_cudnn_check, &first, options.overrides);
   if (options.target.is_xla_cpu)
     options.overrides.try_emplace("xla_disable_hlo_passes", std::string(kUnsafeCpuPasses));
-  options.target.cpu_kernels = options.target.cpu_kernels && pjrt::has_ffi(first);
+  options.target.cpu_kernels = options.target.cpu_kernels && first.is_cpu() && pjrt::has_ffi(first);
+  options.target.polls_for_interrupts =
+      options.target.cpu_kernels || (plugin.is_cuda() && pjrt::has_ffi(first));
   return started;
 }
 
