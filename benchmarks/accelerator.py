@@ -14,6 +14,7 @@ import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -63,7 +64,8 @@ class Padded(nn.Module):
 def on_padded_text(model: Padded, batch: int, length: int) -> Task:
     tokens, targets = torch.randint(1, 30000, (2, batch, length))
     is_text = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
-    return Task(model, tokens * is_text, targets.flatten().clone(), ADAMW)
+    # At a higher rate BERT's loss leaps in some early step, and dropout decides which.
+    return Task(model, tokens * is_text, targets.flatten().clone(), partial(ADAMW, lr=5e-5))
 
 
 def task_named(name: str, is_small: bool) -> Task:
