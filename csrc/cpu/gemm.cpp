@@ -1,5 +1,7 @@
 #include "cpu/gemm.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstring>
 #include <memory>
@@ -17,10 +19,12 @@ int64_t terms_in(Range depth, bool in_pairs) {
 // Columns that are packed at once. They stay in the second-level cache while all the rows pass.
 class Strip {
  public:
-  Strip(const Gemm& product, Range rows, Range columns, int64_t depth)
+  // `next_columns` are those of the strip that follows.
+  Strip(const Gemm& product, Range rows, Range columns, Range next_columns, int64_t depth)
       : product_(product),
         rows_(rows),
         columns_(columns),
+        next_columns_(next_columns),
         depth_(depth),
         layers_(parts_in(terms_in({0, depth}, product.in_pairs),
                          columns.size > kPanel ? kBlockDepth / 2 : kBlockDepth)),
@@ -29,9 +33,10 @@ class Strip {
   void compute() const {
     for (int64_t layer = 0; layer < layers_; ++layer) {
       product_.pack_right(layer_at(layer), columns_, buffers_.right.data());
+      Prefetches prefetches = plan_prefetches(layer);
       for (int64_t block = 0; block < blocks_; ++block) {
-        list_prefetches(layer, block);
-        multiply_rows(layer, block_at(block));
+        prefetches.blocks[0] = left_after(layer, block);
+        multiply_rows(layer, block_at(block), product_.operands ? &prefetches : nullptr);
       }
     }
   }
@@ -41,7 +46,6 @@ class Strip {
     std::array<float, kBlockRows * kBufferRow> left;
     std::array<float, kMostPanels * kBlockDepth / 2 * kPanel> right;
     std::array<float, kMostPanels * kMostRows * kPanel> sums;
-    PrefetchList prefetches;
   };
 
   static Buffers& own_buffers() {
@@ -55,32 +59,34 @@ class Strip {
     return {start, std::min(kBlockRows, rows_.end() - start)};
   }
 
-  // The next block of the left operand, and a share of the next layer of the right one.
-  void list_prefetches(int64_t layer, int64_t block) const {
-    PrefetchList& list = buffers_.prefetches;
-    list.clear();
-    if (!product_.operands) return;
-    const Range next = layer_at(layer + 1);
+  Lines left_after(int64_t layer, int64_t block) const {
+    if (!product_.operands) return {};
     const Range rows = block_at((block + 1) % blocks_);
-    const Range inner = block + 1 < blocks_ ? layer_at(layer) : next;
-    list.add(product_.operands->first.from(rows.start, inner.start), rows.size, inner.size);
-    const Matrix right = product_.operands->second.from(next.start, columns_.start);
-    if (right.column == 1) {
-      const Range share = Range::part(block, blocks_, next.size);
-      list.add(right.from(share.start, 0), share.size, columns_.size);
-    } else {
-      const Range share = Range::part(block, blocks_, columns_.size);
-      list.add(right.from(0, share.start), next.size, share.size);
-    }
+    const Range inner = layer_at(block + 1 < blocks_ ? layer : (layer + 1) % layers_);
+    return {product_.operands->first.from(rows.start, inner.start), rows.size, inner.size};
   }
 
-  void multiply_rows(int64_t layer, Range rows) const {
+  // What is packed next is fetched during this layer, as slowly as will get it all there.
+  Prefetches plan_prefetches(int64_t layer) const {
+    if (!product_.operands) return {};
+    const Range inner = layer_at((layer + 1) % layers_);
+    const Range columns = layer + 1 < layers_ ? columns_ : next_columns_;
+    const Lines right(product_.operands->second.from(inner.start, columns.start), inner.size,
+                      columns.size);
+    const int64_t sums = rows_.size * parts_in(columns_.size * sizeof(float), kLineBytes);
+    const int64_t lines = right.size() + blocks_ * left_after(layer, 0).size() + sums;
+    const int64_t terms = parts_in(rows_.size, kTileRows) * parts_in(columns_.size, kPanel) *
+                          terms_in(layer_at(layer), product_.in_pairs);
+    return {{Lines(), right}, terms >= 4 * lines ? 4 : 2};
+  }
+
+  void multiply_rows(int64_t layer, Range rows, Prefetches* prefetches) const {
     const Range inner = layer_at(layer);
     Block block{.left = product_.left(rows, inner, buffers_.left.data()),
                 .rows = rows.size,
                 .depth = terms_in(inner, product_.in_pairs),
                 .is_first = layer == 0,
-                .prefetches = product_.operands ? &buffers_.prefetches : nullptr,
+                .prefetches = prefetches,
                 .in_pairs = product_.in_pairs};
     for (int64_t column = 0; column < columns_.size; column += kPanel) {
       const Range columns{columns_.start + column, std::min(kPanel, columns_.size - column)};
@@ -102,6 +108,7 @@ class Strip {
   const Gemm& product_;
   Range rows_;
   Range columns_;
+  Range next_columns_;
   int64_t depth_;
   int64_t layers_;
   int64_t blocks_;
@@ -112,18 +119,30 @@ class Strip {
 
 void multiply(const Gemm& product, Range rows, Range columns, int64_t depth) {
   const int64_t width = product.panels * kPanel;
+  const auto strip_from = [&](int64_t column) {
+    return Range{column, std::clamp<int64_t>(columns.end() - column, 0, width)};
+  };
   const int64_t bands = parts_in(rows.size, kMostRows);
   for (int64_t band = 0; band < bands; ++band) {
     Range some = Range::part(band, bands, rows.size, kBlockRows);
     some.start += rows.start;
     for (int64_t column = columns.start; column < columns.end(); column += width)
-      Strip(product, some, {column, std::min(width, columns.end() - column)}, depth).compute();
+      Strip(product, some, strip_from(column), strip_from(column + width), depth).compute();
   }
+}
+
+// Each term of a block has a line, and these can use only the sets of the second-level cache that
+// their stride's power of two leaves them.
+bool is_read_in_place(Matrix left) {
+  static const int64_t cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  const int64_t period = (left.column & -left.column) * left.element_size();
+  return left.dtype == DType::kF32 &&
+         (left.column <= kPanel || kBlockDepth * period <= cache_bytes);
 }
 
 Strided block_of(Matrix matrix, Range rows, Range depth, float* buffer, bool in_pairs) {
   const Matrix block = matrix.from(rows.start, depth.start);
-  if (block.dtype == DType::kF32 && block.column <= kPanel) return block.as_floats();
+  if (is_read_in_place(block)) return block.as_floats();
   if (block.column != 1) {
     (in_pairs ? pair_rows : widen_block)(block.transposed(), depth.size, rows.size, buffer,
                                          kBlockRows);

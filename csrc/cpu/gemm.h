@@ -42,6 +42,7 @@ struct Gemm {
 // Computes that part of the result, on this thread.
 void multiply(const Gemm& product, Range rows, Range columns, int64_t depth);
 
+bool is_read_in_place(Matrix left);
 // These serve as Gemm::left and Gemm::pack_right for a plain matrix.
 Strided block_of(Matrix matrix, Range rows, Range depth, float* buffer, bool in_pairs = false);
 void pack_panels(Matrix matrix, Range depth, Range columns, float* panels, bool in_pairs = false);

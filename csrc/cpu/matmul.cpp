@@ -85,7 +85,9 @@ void multiply_wide(const KernelCall& call, const Product& p) {
               p.result(index), p.columns, std::pair(left, right)},
              rows, columns, p.depth);
   };
-  for_each_region(call, p.batch, p.rows, p.columns, p.depth, kMostPanels, multiply_region);
+  // A thread that is alone takes all the strips at once, and fetches each during the one before.
+  const int64_t widest = call.threads.size() == 1 ? p.columns : kMostPanels;
+  for_each_region(call, p.batch, p.rows, p.columns, p.depth, widest, multiply_region);
 }
 
 // Each of a few rows by itself. A band of the right operand stays in the cache between them.
@@ -117,8 +119,9 @@ void matmul(const KernelCall& call) {
     return multiply_thin(call, p);
   }
   // The left operand is read where it lies. For few rows, that is better spent on the weights.
-  if (p.right(0).row == 1 && p.rows * (2 * p.depth + p.columns) < p.depth * p.columns)
-    p.transpose();
+  const bool may_swap =
+      p.right(0).row == 1 || (p.rows >= kPanel && is_read_in_place(p.right(0).transposed()));
+  if (may_swap && p.rows * (2 * p.depth + p.columns) < p.depth * p.columns) p.transpose();
   multiply_wide(call, p);
 }
 

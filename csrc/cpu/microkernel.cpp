@@ -6,9 +6,7 @@
 namespace torch_pjrt::cpu {
 namespace {
 
-constexpr int64_t kLineBytes = 64;
 constexpr int64_t kLine = kLineBytes / sizeof(float);
-constexpr int64_t kTermsPerFetch = 4;
 // A panel is larger than the first-level cache, so it is fetched this far ahead.
 constexpr int64_t kTermsAhead = 8;
 
@@ -46,22 +44,32 @@ template <typename Terms, int kRows, int kVectors>
     }
     for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
       __builtin_prefetch(right + kTermsAhead * kPanel + j);
+    __builtin_prefetch(lefts[kRows - 1] + at + kTermsAhead * step);
     right += kPanel;
-  };
-  const auto add_terms_fetching = [&](const void* line) __attribute__((always_inline)) {
-    __builtin_prefetch(line, 0, 2);
-#pragma GCC unroll 1
-    for (const int64_t end = at + kTermsPerFetch * step; at != end; at += step) add_term();
+    at += step;
+    asm("" : "+r"(at));  // Else two terms would need more pointers than there are registers.
   };
   const int64_t rows = std::min<int64_t>(kRows, block.rows - row);
   if (block.prefetches != nullptr) {
-    constexpr int64_t kLines = kVectors * kLanes / kLine;
-    int64_t fetches = block.depth / kTermsPerFetch;
-    for (int64_t i = 0; i < rows * kLines && fetches > 0; ++i, --fetches)
-      add_terms_fetching(out + i / kLines * block.sums_row + i % kLines * kLine);
-    for (const void* line : block.prefetches->take(fetches)) add_terms_fetching(line);
+    const int64_t terms = block.prefetches->terms_per_line;
+    int64_t fetches = block.depth / terms;
+    const auto add_terms_fetching = [&](Lines lines) __attribute__((always_inline)) {
+      const int64_t count = std::min(fetches, lines.size());
+      fetches -= count;
+      for (int64_t i = 0; i < count; ++i) {
+        __builtin_prefetch(lines.take(), 0, 2);
+#pragma GCC unroll 1
+        for (const int64_t end = at + terms * step; at != end;) {
+          add_term();
+          add_term();
+        }
+      }
+      return lines;
+    };
+    add_terms_fetching(Lines({out, DType::kF32, block.sums_row, 1}, rows, kVectors * kLanes));
+    for (Lines& lines : block.prefetches->blocks) lines = add_terms_fetching(lines);
   }
-  for (const int64_t end = block.depth * step; at != end; at += step) add_term();
+  for (const int64_t end = block.depth * step; at != end;) add_term();
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
     if (i == rows) break;
@@ -125,18 +133,15 @@ struct PairTerms {
 
 }  // namespace
 
-void PrefetchList::add(Matrix block, int64_t rows, int64_t columns) {
+Lines::Lines(Matrix block, int64_t rows, int64_t columns) {
   if (block.column != 1) {
     block = block.transposed();
     std::swap(rows, columns);
   }
-  const int64_t bytes = columns * block.element_size();
-  size_t next = lines_.size();
-  lines_.resize(next + rows * parts_in(bytes, kLineBytes));
-  for (int64_t i = 0; i < rows; ++i) {
-    const auto* const first = static_cast<const std::byte*>(block.from(i, 0).data);
-    for (int64_t j = 0; j < bytes; j += kLineBytes) lines_[next++] = first + j;
-  }
+  run_ = static_cast<const std::byte*>(block.data);
+  run_bytes_ = columns * block.element_size();
+  stride_ = block.row * block.element_size();
+  size_ = rows * parts_in(run_bytes_, kLineBytes);
 }
 
 void multiply_block(const Block& block) {

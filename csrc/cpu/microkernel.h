@@ -1,10 +1,7 @@
 // The innermost loops of every product: a block of rows times one packed panel.
 #pragma once
 
-#include <algorithm>
-#include <span>
-#include <utility>
-#include <vector>
+#include <array>
 
 #include "cpu/packing.h"
 
@@ -12,23 +9,41 @@ namespace torch_pjrt::cpu {
 
 // With the sums of six rows, a panel fills the registers: 4 vectors a row for AVX-512, else 2.
 constexpr int64_t kTileRows = 6;
+constexpr int64_t kLineBytes = 64;
 
-// Memory that will be wanted soon. Multiplying fetches it, a line now and then, at no cost in time.
-class PrefetchList {
+// The cache lines of a block that will be wanted soon. Multiplying fetches them, one now and then,
+// at no cost in time.
+class Lines {
  public:
-  void add(Matrix block, int64_t rows, int64_t columns);
-  void clear() {
-    lines_.clear();
-    taken_ = 0;
-  }
-  std::span<const void* const> take(size_t most) {
-    const size_t count = std::min(most, lines_.size() - taken_);
-    return std::span(lines_).subspan(std::exchange(taken_, taken_ + count), count);
+  Lines() = default;
+  Lines(Matrix block, int64_t rows, int64_t columns);
+
+  int64_t size() const { return size_; }
+  const void* take() {
+    --size_;
+    const std::byte* const line = run_ + offset_;
+    offset_ += kLineBytes;
+    if (offset_ >= run_bytes_) {
+      offset_ = 0;
+      run_ += stride_;
+    }
+    return line;
   }
 
  private:
-  std::vector<const void*> lines_;
-  size_t taken_ = 0;
+  // A run is a row or a column, whichever is contiguous.
+  const std::byte* run_ = nullptr;
+  int64_t offset_ = 0;
+  int64_t run_bytes_ = 0;
+  int64_t stride_ = 0;
+  int64_t size_ = 0;
+};
+
+struct Prefetches {
+  // The more urgent comes first.
+  std::array<Lines, 2> blocks;
+  // An even number.
+  int64_t terms_per_line = 2;
 };
 
 // Sets some sums to a product, or adds to them. It spoils further columns, up to a multiple of 16.
@@ -41,7 +56,7 @@ struct Block {
   int64_t depth;
   bool is_first;
   int64_t sums_row = kPanel;
-  PrefetchList* prefetches = nullptr;
+  Prefetches* prefetches = nullptr;
   // Each element of the operands is a pair of bfloat16. It needs has_bfloat16_pairs().
   bool in_pairs = false;
 };

@@ -68,6 +68,19 @@ TORCH_PJRT_VECTORIZED void copy_by_eights(Strided from, int64_t rows, int64_t co
   }
 }
 
+void copy_panel_rows(Strided from, int64_t rows, float* to, int64_t to_row) {
+  with_widest_vectors([=]<int kLanes> {
+    using Vector = VectorOf<kLanes>::Type;
+    for (int64_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 8
+      for (int64_t j = 0; j < kPanel; j += kLanes) {
+        *reinterpret_cast<Vector*>(to + i * to_row + j) =
+            *reinterpret_cast<const Vector*>(from.data + i * from.row + j);
+      }
+    }
+  });
+}
+
 void widen_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
   with_elements(from.data, from.dtype, [&](const auto* data) {
     with_widest_vectors([&]<int> {
@@ -137,6 +150,7 @@ void store_rows(Strided sums, int64_t rows, int64_t columns, const float* bias, 
 }  // namespace
 
 void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
+  if (from.column == 1 && columns == kPanel) return copy_panel_rows(from, rows, to, to_row);
   copy_by_eights(from, rows, columns, to, to_row);
 }
 
