@@ -226,3 +226,9 @@ def test_a_growing_sequence_does_not_recompile_the_model():
         return tokens
 
     agree(generate)
+
+
+def test_a_linear_layer_rounds_a_batch_of_sequences_once():
+    # The product is 257, which bfloat16 would round to 256 before the bias took that away.
+    given = torch.ones(2, 3, 2), torch.tensor([[256.0, 1]]), torch.tensor([-256.0])
+    agree(lambda device: F.linear(*(each.to(device, torch.bfloat16) for each in given)))

@@ -113,7 +113,7 @@ at::Tensor cross_manual_boundary(const at::Tensor& tensor, const Splits& splits,
 }  // namespace
 
 void bind_spmd(py::module_& module) {
-  module.def("set_staging_uploads", Runtime::set_staging_uploads);
+  module.def("set_spmd", Runtime::set_spmd);
   module.def("mark", mark, WithoutGil());
   module.def("sharding_of", sharding_of, WithoutGil());
   module.def("shards_of", shards_of, WithoutGil());

@@ -36,7 +36,7 @@ constexpr int64_t kIdleTicksBeforeTrim = 50;
 
 const NoDestructor<Callbacks> kCallbacks;
 std::atomic<const std::vector<Runtime*>*> running = nullptr;
-std::atomic<bool> stages_uploads = false;
+std::atomic<bool> spmd_is_on = false;
 thread_local const std::string* falling_back = nullptr;
 
 void do_nothing(const pjrt::FfiCall& /*call*/) {}
@@ -168,7 +168,7 @@ void Runtime::upload(const trace::Place& place, const ir::Geometry& view, const 
   static Counter& buffers = counter("CreateDataHandles");
   const ScopedSpan span(Row::kThisThread, "upload");
   const Stopwatch stopwatch;
-  const bool stages = stages_uploads && device_ == 0;
+  const bool stages = spmd_is_on && device_ == 0;
   const ir::PrimitivePtr mark = stages ? tape().mark_of(*place.storage) : nullptr;
   trace::ValuePtr value;
   if (mark && view.dense && view.stored.bytes() == place.storage->bytes() &&
@@ -216,7 +216,9 @@ void Runtime::copy_from(Runtime& source, trace::Storage& from, trace::Storage& t
   ++copies;
 }
 
-void Runtime::set_staging_uploads(bool stages) { stages_uploads = stages; }
+void Runtime::set_spmd(bool is_on) { spmd_is_on = is_on; }
+
+bool Runtime::is_spmd() { return spmd_is_on; }
 
 trace::ValuePtr Runtime::scattered(const void* data, const ir::Primitive& mark) {
   const Type& type = mark.results[0].stored;

@@ -76,8 +76,9 @@ class Runtime {
   void copy_from(Runtime& source, trace::Storage& from, trace::Storage& to);
   // The storage's value, computed. Absent if it was never written.
   trace::Held computed(trace::Storage& storage);
-  // For SPMD. Uploads then stay on the host until they are marked or used.
-  static void set_staging_uploads(bool stages);
+  // Under SPMD, uploads stay on the host until they are marked or used.
+  static void set_spmd(bool is_on);
+  static bool is_spmd();
   const compile::Compiler& compiler() const { return executor_.compiler(); }
   // A value that is there already is divided at once, and any other by its program.
   void mark(trace::Storage& storage, const ir::PrimitivePtr& mark);

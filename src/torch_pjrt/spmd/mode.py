@@ -28,13 +28,13 @@ def apply_settings() -> None:
             "is divided",
             stacklevel=1,
         )
-    _C.set_staging_uploads(is_on())
+    _C.set_spmd(is_on())
 
 
 def require(call: str) -> None:
     if not is_on():
         raise RuntimeError(f"{call} needs SPMD: call torch_xla.runtime.use_spmd() first")
-    _C.set_staging_uploads(True)  # The variable may have been set after the runtime started.
+    _C.set_spmd(True)  # The variable may have been set after the runtime started.
 
 
 def _check_is_alone() -> None:
