@@ -245,6 +245,24 @@ def test_a_deterministic_run_resumes_with_the_bits_of_an_uninterrupted_one(tmp_p
     assert resumed == whole
 
 
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW])
+def test_both_executors_give_adam_the_same_bits(make):
+    """So a replica's update need not be compiled."""
+    starts = [torch.randn(5), torch.randn(301, 1003), torch.randn(5, 3, 3, 3)]
+    outcomes = []
+    for executor in ("compile", "interpret"):
+        _C.set_executor(executor)
+        torch.manual_seed(0)
+        weights = [nn.Parameter(each.to("xla")) for each in starts]
+        optimizer = make(weights, weight_decay=0.1)
+        for _ in range(3):
+            for each in weights:
+                each.grad = torch.randn(each.shape).to("xla")
+            optimizer.step()
+        outcomes.append([bits(each) for each in weights])
+    same(*outcomes)
+
+
 def train_a_replica(optimizer, uses_ddp):
     """The first rank's shapes repeat, and the second's never do."""
     rank, training = dist.get_rank(), Training(optimizer=optimizer)

@@ -135,6 +135,28 @@ def test_attention_of_few_queries(dtype):
     check(cases, dtype, gradients=dtype == torch.float32)
 
 
+def test_attention_of_heads_that_lie_apart():
+    def attend(packed):
+        return F.scaled_dot_product_attention(*packed.permute(2, 0, 3, 1, 4), is_causal=True)
+
+    def attend_to_one_sample(query, key):
+        shared = key.expand(2, -1, -1, -1)
+        return F.scaled_dot_product_attention(query[..., 1:], shared, shared)
+
+    cases = [(attend, torch.randn(2, 70, 3, 5, 24))]
+    cases.append((attend_to_one_sample, torch.randn(2, 3, 33, 17), torch.randn(1, 3, 90, 16)))
+    check(cases, torch.float32)
+
+
+def test_ops_along_rows():
+    x, affine = torch.randn(3, 5, 77) + 1, torch.randn(2, 77)
+    cases = [(lambda x, *affine: F.layer_norm(x, [77], *affine), x, *affine)]
+    cases.append((lambda x, *affine: F.layer_norm(x, [5, 77], *affine), x, *torch.randn(2, 5, 77)))
+    cases += [(lambda x: x.softmax(-1), x), (lambda x: x.log_softmax(2), x)]
+    cases += [(lambda x: x[1:].log_softmax(2), x), (lambda x: x.mT.softmax(1), x)]
+    check(cases, torch.float32)
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "tanh", "relu"])
 def test_recurrent_layers(kind):
     for length, batch, size in ((9, 13, 37), (3, 1, 530)):

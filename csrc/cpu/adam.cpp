@@ -43,7 +43,12 @@ void adam(const KernelCall& call) {
   constexpr int64_t kArrays = 4;
   int64_t count = 1;
   for (int64_t size : call.result(0).dims) count *= size;
-  for_each_range(call, count, kArrays, [&](Range some) { update_by_adam(call, some); });
+  // In whole vectors, so that the number of threads cannot change which code an element meets.
+  constexpr int64_t kUnit = 64;
+  for_each_range(call, parts_in(count, kUnit), kUnit * kArrays, [&](Range units) {
+    const int64_t start = units.start * kUnit;
+    update_by_adam(call, {start, std::min(units.size * kUnit, count - start)});
+  });
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Float32 attention on arrays of [batch, position, head, feature], a block of scores at a time.
 // A block has a row for each key and a column for each query, so softmax only combines whole rows.
 // The configuration is the scale's bits, whether it is causal, and whether the last operand is a
-// mask of [batch or 1, head or 1, query or 1, key].
+// mask of [batch or 1, head or 1, query or 1, key]. The others of rank four may have any strides,
+// if a head's features are contiguous.
 #include <array>
 #include <vector>
 
@@ -20,10 +21,12 @@ struct Heads {
         length(array.dims[1]),
         count(array.dims[2]),
         features(array.dims[3]),
-        row(count * features) {}
+        row(array.strides.empty() ? count * features : array.strides[1]),
+        batch_stride(array.strides.empty() ? length * row : array.strides[0]),
+        head_stride(array.strides.empty() ? features : array.strides[2]) {}
 
   float* at(int64_t batch, int64_t position, int64_t head) const {
-    return data + (batch * length + position) * row + head * features;
+    return data + batch * batch_stride + position * row + head * head_stride;
   }
 
   float* data;
@@ -31,6 +34,8 @@ struct Heads {
   int64_t count;
   int64_t features;
   int64_t row;
+  int64_t batch_stride;
+  int64_t head_stride;
 };
 
 // Some queries of one head.
@@ -208,8 +213,8 @@ TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& 
 
 int64_t threads_for_attention(const KernelCall& call) {
   const Heads query(call.operand(0));
-  return threads_for(
-      call, 2 * call.operand(0).dims[0] * query.length * query.row * call.operand(1).dims[1]);
+  return threads_for(call, 2 * call.operand(0).dims[0] * query.length * query.count *
+                               query.features * call.operand(1).dims[1]);
 }
 
 // (query, key, value) -> (output, the logarithms of the sums as [batch, position, head])

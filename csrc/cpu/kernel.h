@@ -10,11 +10,12 @@
 
 namespace torch_pjrt::cpu {
 
-// A dense row-major array.
 struct Array {
   void* data;
   DType dtype;
   std::span<const int64_t> dims;
+  // Empty for a dense row-major array. Only a kernel that says so takes another.
+  std::span<const int64_t> strides = {};
 };
 
 // The threads that a kernel may use.

@@ -8,6 +8,7 @@
 
 #include "base/process.h"
 #include "dispatch/binding.h"
+#include "interpret/adam.h"
 #include "interpret/small_ops.h"
 #include "runtime/runtime.h"
 #include "tensor/tensor.h"
@@ -174,7 +175,9 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate
       scratch.builder.needs_doubles ||
       (is_integer(first.type.dtype) && size_of(first.type.dtype) >= 4 &&
        std::ranges::count(arguments.scalars, DType::kF64, &ir::Scalar::dtype) != 0);
-  primitive.is_exact = bound.lowering->traits.moves_data;
+  primitive.is_exact = bound.lowering->traits.moves_data ||
+                       (runtime::Runtime::get().compile_options().target.cpu_kernels &&
+                        interpret::bind_adam_kernel(evaluate));
   primitive.works_in_place =
       plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);
   primitive.evaluate = interpret::evaluation_of(std::move(evaluate), bound.signature.common);

@@ -156,6 +156,8 @@ class FfiRoute final : public Route {
     const bool in_place = collective.is_in_place(group_.rank);
     const Type output = joined_type(arrays.results, collective.dtype);
     ir::Primitive primitive{.name = name_of(collective.kind), .kind = ir::Primitive::Kind::kAsync};
+    primitive.works_in_place = in_place && arrays.operands.size() == 1 &&
+                               arrays.operands[0].lies_like(ir::Geometry::contiguous(output));
     primitive.lower = [=, group = group_, parts = arrays.results](
                           LoweringContext& context, const Ops& operands, const Ops& scalars) {
       if (context.builder.target.portable) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ScalarOps.h>
+#include <sys/mman.h>
 
 #include <bit>
 
@@ -22,12 +23,21 @@ at::Scalar number_at(const ir::Evaluation& call, const BoundOp::Hole& hole) {
   return hole.dtype == at::kBool ? at::Scalar(bits != 0) : at::Scalar(bits);
 }
 
-// For an argument of which the lowering needs only the shape. Its pages are not touched.
-at::Tensor unread_zeros(const ir::Geometry& view) {
-  void* data = std::calloc(std::max({view.extent, view.stored.bytes(), int64_t{1}}), 1);
-  if (data == nullptr) throw std::bad_alloc();
-  return at::from_blob(data, view.sizes, view.strides, &std::free,
-                       at::dtype(tensor::to_scalar_type(view.dtype)).device(at::kCPU));
+// For an argument of which the lowering needs only the shape, or a result that it does not give.
+at::Tensor unread_zeros(const ir::Geometry& view, bool is_written) {
+  constexpr int64_t kSmallestMapped = int64_t{256} << 10;
+  const int64_t bytes = std::max({view.extent, view.stored.bytes(), int64_t{1}});
+  const at::TensorOptions options = at::dtype(tensor::to_scalar_type(view.dtype)).device(at::kCPU);
+  if (is_written || bytes < kSmallestMapped) {
+    void* data = std::calloc(bytes, 1);
+    if (data == nullptr) throw std::bad_alloc();
+    return at::from_blob(data, view.sizes, view.strides, &std::free, options);
+  }
+  // Pages that nothing touches cost nothing, whereas calloc clears a block that it has used before.
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  return at::from_blob(
+      data, view.sizes, view.strides, [bytes](void* start) { munmap(start, bytes); }, options);
 }
 
 bool lies_within(const at::Tensor& indices, int64_t size) {
@@ -98,7 +108,8 @@ class OpRun {
   at::Tensor argument_tensor(const BoundOp::Tensor& given) {
     at::Tensor made;
     if (!given.result) {
-      made = given.operand ? operand_tensor(call_, *given.operand) : unread_zeros(given.geometry);
+      made = given.operand ? operand_tensor(call_, *given.operand)
+                           : unread_zeros(given.geometry, false);
     } else if (given.operand && may_overwrite_ && call_.try_reuse(*given.result, *given.operand)) {
       made = result_tensor(call_, *given.result);
     } else {
@@ -116,7 +127,7 @@ class OpRun {
     const std::optional<size_t> number = bound_.returns[position];
     if (!number) return {};
     const BoundOp::Tensor& wanted = bound_.tensors[*number];
-    if (!wanted.result) return unread_zeros(wanted.geometry);
+    if (!wanted.result) return unread_zeros(wanted.geometry, true);
     for (const auto& [result, made] : written_) {
       if (result == *wanted.result) return made;
     }

@@ -1,6 +1,8 @@
 // The remaining tuned kernels that are quicker than ATen's.
 #include <ATen/ATen.h>
 
+#include <bit>
+
 #include "interpret/tuned.h"
 
 namespace torch_pjrt::interpret {
@@ -8,32 +10,79 @@ namespace {
 
 using at::Tensor;
 
-template <bool kDecoupled>
-bool adam(const OwnCall& call) {
-  if (!suits_float32_kernels(call) ||
-      !std::ranges::all_of(call.evaluation.result_geometries, &ir::Geometry::is_stored_row_major) ||
-      call.find("amsgrad")->toBool() || call.find("maximize")->toBool() ||
-      call.find("found_inf") != nullptr || call.find("grad_scale") != nullptr) {
-    return false;
+// A call whose arrays are all float32 and contiguous, as rows of one width.
+class Rows {
+ public:
+  Rows(const OwnCall& call, int64_t width)
+      : call_(call), dims_{width == 0 ? 0 : call.tensor(0).numel() / width, width} {}
+
+  bool suit_kernels() const {
+    constexpr int64_t kNarrowest = 32;
+    const auto is_contiguous = [](const ir::Geometry& view) {
+      return view.dense && view.is_stored_row_major();
+    };
+    return dims_[1] >= kNarrowest && suits_float32_kernels(call_) &&
+           std::ranges::all_of(call_.evaluation.operand_geometries, is_contiguous) &&
+           std::ranges::all_of(call_.evaluation.result_geometries, is_contiguous);
   }
-  const auto only = [&](const char* name) -> Tensor {
-    return call.find(name)->toListRef()[0].toTensor();
-  };
-  std::vector<Tensor> operands = {only("self"), only("exp_avgs"), only("exp_avg_sqs"),
-                                  only("grads").contiguous()};
-  std::array<double, 6> settings{};
-  size_t next = 0;
-  for (const char* name : {"lr", "beta1", "beta2", "weight_decay", "eps"}) {
-    const c10::IValue& value = *call.find(name);
-    settings.at(next++) = value.isTensor() ? value.toTensor().item<double>() : value.toDouble();
+
+  cpu::Array whole(const Tensor& x) const { return {x.data_ptr(), DType::kF32, dims_}; }
+  cpu::Array row(const Tensor& x) const { return {x.data_ptr(), DType::kF32, {&dims_[1], 1}}; }
+  cpu::Array column(const Tensor& x) const {
+    return {x.data_ptr(), DType::kF32, {dims_.data(), 1}};
   }
-  const Tensor steps = only("state_steps");
-  settings.back() = steps.item<double>();
-  std::vector<cpu::Array> arrays;
-  const int64_t count = operands[0].numel();
-  for (const Tensor& each : operands) arrays.push_back({each.data_ptr(), DType::kF32, {&count, 1}});
-  for (double& setting : settings) arrays.push_back({&setting, DType::kF64, {}});
-  run_kernel(cpu::kAdam, arrays, {arrays.data(), 3}, {kDecoupled ? 1 : 0});
+
+ private:
+  const OwnCall& call_;
+  std::array<int64_t, 2> dims_;
+};
+
+bool layer_norm(const OwnCall& call) {
+  if (call.find("weight") == nullptr || call.find("bias") == nullptr) return false;
+  const Rows rows(call, call.tensor(2).numel());
+  if (!rows.suit_kernels()) return false;
+  run_kernel(cpu::kLayerNorm,
+             {rows.whole(call.tensor(0)), rows.row(call.tensor(2)), rows.row(call.tensor(3))},
+             {rows.whole(call.result(0)), rows.column(call.result(1)), rows.column(call.result(2))},
+             {std::bit_cast<int64_t>(call.find("eps")->toDouble())});
+  return true;
+}
+
+bool layer_norm_backward(const OwnCall& call) {
+  if (call.find("weight") == nullptr || call.evaluation.results.size() != 3) return false;
+  const Rows rows(call, call.tensor(5).numel());
+  if (!rows.suit_kernels()) return false;
+  run_kernel(cpu::kLayerNormBackward,
+             {rows.whole(call.tensor(0)), rows.whole(call.tensor(1)), rows.row(call.tensor(5)),
+              rows.column(call.tensor(3)), rows.column(call.tensor(4))},
+             {rows.whole(call.result(0)), rows.row(call.result(1)), rows.row(call.result(2))}, {});
+  return true;
+}
+
+// Of no width, unless the op works along the last axis.
+Rows softmax_rows(const OwnCall& call) {
+  const Tensor& x = call.tensor(0);
+  const int64_t axis = call.find("dim")->toInt();
+  return {call, x.dim() > 0 && (axis == -1 || axis == x.dim() - 1) ? x.size(-1) : 0};
+}
+
+template <bool kLogarithm>
+bool softmax(const OwnCall& call) {
+  const Rows rows = softmax_rows(call);
+  if (!rows.suit_kernels()) return false;
+  run_kernel(cpu::kSoftmax, rows.whole(call.tensor(0)), rows.whole(call.result(0)),
+             {kLogarithm ? 1 : 0});
+  return true;
+}
+
+template <bool kLogarithm>
+bool softmax_backward(const OwnCall& call) {
+  const Rows rows = softmax_rows(call);
+  if (!rows.suit_kernels()) return false;
+  if (call.evaluation.operands[0].data == call.tensor(0).data_ptr())
+    call.evaluation.try_reuse(0, 0);
+  run_kernel(cpu::kSoftmaxBackward, {rows.whole(call.tensor(0)), rows.whole(call.tensor(1))},
+             rows.whole(call.result(0)), {kLogarithm ? 1 : 0});
   return true;
 }
 
@@ -59,8 +108,12 @@ bool sort(const OwnCall& call) {
 }  // namespace
 
 void add_other_tuned_kernels(OwnKernels& kernels) {
-  kernels["aten::_fused_adam_"] = adam<false>;
-  kernels["aten::_fused_adamw_"] = adam<true>;
+  kernels["aten::native_layer_norm"] = layer_norm;
+  kernels["aten::native_layer_norm_backward"] = layer_norm_backward;
+  kernels["aten::_softmax"] = softmax<false>;
+  kernels["aten::_log_softmax"] = softmax<true>;
+  kernels["aten::_softmax_backward_data"] = softmax_backward<false>;
+  kernels["aten::_log_softmax_backward_data"] = softmax_backward<true>;
   kernels["aten::sort"] = sort;
 }
 

@@ -23,7 +23,7 @@ struct OwnCall {
   const torch::jit::Stack& arguments;
   // The tensor to fill for one of the returned values.
   c10::function_ref<at::Tensor(size_t)> result;
-  const ir::Evaluation& evaluation;
+  ir::Evaluation& evaluation;
 };
 
 // Returns false, having written nothing, for arguments that it does not serve.

@@ -124,7 +124,9 @@ bool attend(const OwnCall& call) {
   const std::array names = {"query", "key", "value", "out", "logsumexp", "grad_out"};
   for (const char* name : std::span(names).first(kBackward ? 6 : 3)) {
     const Tensor x = arranged(call.find(name)->toTensor());
-    operands.push_back((is_thin ? x : x.to(at::kFloat)).contiguous());
+    const Tensor typed = is_thin ? x : x.to(at::kFloat);
+    const bool is_taken = !is_thin && x.dim() == 4 && typed.stride(3) == 1;
+    operands.push_back(is_taken ? typed : typed.contiguous());
   }
   const c10::IValue* mask = call.find("attn_mask");
   if (mask != nullptr)

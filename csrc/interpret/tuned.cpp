@@ -31,9 +31,8 @@ void run_on_tensors(const cpu::Kernel& kernel, at::TensorList operands, at::Tens
   const auto arrays_of = [](at::TensorList tensors) {
     c10::SmallVector<cpu::Array, 10> arrays;
     for (const Tensor& each : tensors) {
-      arrays.push_back({each.data_ptr(),
-                        tensor::to_dtype(each.scalar_type()),
-                        {each.sizes().data(), each.sizes().size()}});
+      arrays.push_back({each.data_ptr(), tensor::to_dtype(each.scalar_type()), each.sizes()});
+      if (!each.is_contiguous()) arrays.back().strides = each.strides();
     }
     return arrays;
   };

@@ -8,7 +8,7 @@ namespace torch_pjrt::interpret {
 
 void run_kernel(const cpu::Kernel& kernel, c10::ArrayRef<cpu::Array> operands,
                 c10::ArrayRef<cpu::Array> results, c10::IntArrayRef config);
-// All the tensors must be contiguous.
+// The tensors must be contiguous, unless the kernel takes strides.
 void run_on_tensors(const cpu::Kernel& kernel, at::TensorList operands, at::TensorList results,
                     c10::IntArrayRef config);
 

@@ -72,10 +72,12 @@ struct Primitive {
   std::optional<Effect> effect;
   // Without it, the primitive always declines. A call needs none, as its body is inlined.
   Evaluate evaluate;
-  // It only moves data, so evaluating and compiling give the same bits.
+  // Evaluating and compiling give the same bits, as when it only moves data.
   bool is_exact = false;
   // Its evaluation writes over spare operands of its results' sizes, and so takes no new memory.
   bool works_in_place = false;
+  // Its result is its operands' bytes in order, and its evaluation skips those that lie there.
+  bool is_join = false;
 
   // It has float64 arrays, which intern() sees, or its arithmetic needs that type.
   bool needs_doubles = false;

@@ -52,8 +52,10 @@ bool evaluate_copy(Evaluation& call) {
 
 bool evaluate_join(Evaluation& call) {
   std::byte* next = call.allocate(0);
-  for (size_t i = 0; i < call.operands.size(); ++i)
-    next = std::copy_n(call.operands[i].data, call.operand_geometries[i].extent, next);
+  for (size_t i = 0; i < call.operands.size(); next += call.operand_geometries[i++].extent) {
+    if (call.operands[i].data != next)
+      std::memcpy(next, call.operands[i].data, call.operand_geometries[i].extent);
+  }
   return true;
 }
 
@@ -110,7 +112,7 @@ PrimitivePtr update_primitive(const Type& whole, const Geometry& view) {
 
 PrimitivePtr join_primitive(const std::vector<Type>& pieces) {
   return cached(key_of(Purpose::kJoin, pieces), evaluate_join, [&] {
-    Primitive join{.name = "join", .kind = Primitive::Kind::kConcatenate};
+    Primitive join{.name = "join", .kind = Primitive::Kind::kConcatenate, .is_join = true};
     DType dtype = pieces[0].dtype;
     int64_t bytes = 0;
     for (const Type& piece : pieces) {

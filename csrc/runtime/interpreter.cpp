@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <unordered_map>
+#include <utility>
 
 #include "base/text.h"
 #include "runtime/cost.h"
@@ -20,10 +21,13 @@ class Lifetimes {
   static constexpr size_t kForEver = std::numeric_limits<size_t>::max();
 
   explicit Lifetimes(const ir::Computation& computation)
-      : inputs_(computation.inputs.size()), ends_(inputs_ + computation.graph.result_count) {
+      : inputs_(computation.inputs.size()),
+        ends_(inputs_ + computation.graph.result_count),
+        is_shared_(ends_.size()) {
     const ir::Graph& graph = computation.graph;
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
-      for (Ref ref : graph.operands_of(graph.nodes[i])) ends_[index_of(ref)] = i + 1;
+      for (Ref ref : graph.operands_of(graph.nodes[i]))
+        is_shared_[index_of(ref)] = std::exchange(ends_[index_of(ref)], i + 1) != 0;
     }
     for (const ir::Computation::Output& output : computation.outputs)
       ends_[index_of(output.ref)] = kForEver;
@@ -33,10 +37,15 @@ class Lifetimes {
   size_t index_of(Ref ref) const { return ir::is_input(ref) ? ~ref : inputs_ + ref; }
   // Whether no node from `position` on needs the value.
   bool is_dead_at(Ref ref, size_t position) const { return ends_[index_of(ref)] <= position; }
+  // Of a value that some node reads: whether that is its only use.
+  bool is_read_once(Ref ref) const {
+    return !is_shared_[index_of(ref)] && ends_[index_of(ref)] != kForEver;
+  }
 
  private:
   size_t inputs_;
   std::vector<size_t> ends_;
+  std::vector<bool> is_shared_;
 };
 
 class Interpreter {
@@ -67,6 +76,7 @@ class Interpreter {
         slot(~i).is_promised = true;
       }
     }
+    plan_destinations();
   }
 
   std::optional<Outcome> run(const InterpreterHooks& hooks, bool may_wait) {
@@ -93,6 +103,9 @@ class Interpreter {
     int readers = 0;
     // The input whose buffer it is meant to get.
     Ref donor = ir::kNoRef;
+    // The result of the join that alone reads it, and its place there.
+    Ref joined = ir::kNoRef;
+    int64_t place = 0;
   };
   struct Unfinished {
     const Node* node;
@@ -100,6 +113,34 @@ class Interpreter {
     std::function<bool()> finishes_soon;
     std::span<const Ref> reads;
   };
+
+  // A donated buffer goes to whatever first makes its bytes, so that a gradient is written straight
+  // into its bucket, and summed there.
+  void plan_destinations() {
+    auto compiled = how_.compiled.rbegin();
+    for (size_t position = graph_.nodes.size(); position-- > 0;) {
+      while (compiled != how_.compiled.rend() && compiled->begin > position) ++compiled;
+      const Node& node = graph_.nodes[position];
+      const ir::Primitive& primitive = *node.primitive;
+      const bool is_collective = primitive.has_effect() && primitive.works_in_place;
+      if ((!is_collective && !primitive.is_join) || slot(node.first_result).donor == ir::kNoRef ||
+          (compiled != how_.compiled.rend() && position < compiled->end))
+        continue;
+      int64_t place = 0;
+      for (size_t i = 0; i < primitive.operands.size(); place += primitive.operands[i++].extent) {
+        const Ref ref = graph_.operands_of(node)[i];
+        if (ir::is_input(ref) || !lifetimes_.is_read_once(ref) ||
+            slot(ref).type->bytes() != primitive.operands[i].extent)
+          continue;
+        if (is_collective) {
+          slot(ref).donor = slot(node.first_result).donor;
+        } else if (place % size_of(slot(ref).type->dtype) == 0) {
+          slot(ref).joined = node.first_result;
+          slot(ref).place = place;
+        }
+      }
+    }
+  }
 
   std::optional<Outcome> run_nodes(const InterpreterHooks& hooks, bool may_wait) {
     static Counter& interpreted = counter("InterpretedOps");
@@ -218,12 +259,23 @@ class Interpreter {
     return slot(donor).buffer->reuse();
   }
 
+  // Where a result is to be written, if that is planned and free.
+  pjrt::Buffer destination(Ref result, size_t position) {
+    if (results_[result]) return std::move(results_[result]);
+    const Ref joined = slot(result).joined;
+    if (joined == ir::kNoRef) return take_donation(result, position);
+    if (!results_[joined]) results_[joined] = take_donation(joined, position);
+    if (!results_[joined]) return {};
+    std::byte* const data = results_[joined].data() + slot(result).place;
+    return {data, pjrt::Buffer::Owner(data, [](void* /*borrowed*/) {})};
+  }
+
   bool evaluate(size_t position) {
     const Node& node = graph_.nodes[position];
     if (!node.primitive->evaluate) return false;
     const ScopedCost cost(Cost::kInterpreted, node.site);
     for (Ref ref = node.first_result; ref < node.end_result(); ++ref)
-      results_[ref] = take_donation(ref, position);
+      results_[ref] = destination(ref, position);
     ir::Evaluation call = prepare(
         position, std::span(results_).subspan(node.first_result, node.primitive->results.size()),
         true);

@@ -1,6 +1,6 @@
 // The two executors round differently, and ranks choose between them by their own shapes. Work that
 // every rank repeats on the result of a collective, as DDP's update of the weights, must still give
-// each the same bits. So such work is always compiled.
+// each the same bits. So such work is always compiled, unless its primitive is exact.
 #pragma once
 
 #include "ir/computation.h"
