@@ -65,6 +65,13 @@ void sync(bool wait, const std::string& cause) {
   }
 }
 
+void end_step(bool wait, const std::string& cause) {
+  static Counter& steps = counter("MarkStep");
+  ++steps;
+  ++trace::UserThread::current()->syncs;
+  sync(wait, cause);
+}
+
 // An optimizer's counts, on the host. ATen takes as long to add to one as the device to update a
 // small parameter.
 void count_steps(const std::vector<at::Tensor>& counts) {
@@ -91,7 +98,9 @@ void bind_runtime(py::module_& module) {
   module.def("skip_teardown_at_exit", skip_teardown_at_exit);
   module.def("is_stuck_since_interrupt", is_stuck_since_interrupt, WithoutGil());
   module.def("raise_errors_of_all_threads", raise_errors_of_all_threads, WithoutGil());
-  module.def("count_sync", [] { ++trace::UserThread::current()->syncs; });
+  module.def("end_step", end_step, WithoutGil());
+  // Of a variable that is read at every step. `os.environ` takes ten times as long to miss one.
+  module.def("is_variable_set", [](const char* name) { return std::getenv(name) != nullptr; });
   module.def("sync_count", [] { return trace::UserThread::current()->syncs.load(); });
   module.def("sync", sync, WithoutGil());
   module.def("wait", wait, WithoutGil());

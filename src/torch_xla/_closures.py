@@ -30,6 +30,8 @@ def add(closure: Callable[..., object], args: Sequence[object], run_async: bool)
 def run_queued() -> None:
     """Also raises the errors of the closures that have finished in the background."""
     own = _own()
+    if not own.queued and not own.in_background:
+        return
     while own.in_background and (
         own.in_background[0].done() or len(own.in_background) >= _MOST_IN_BACKGROUND
     ):
