@@ -27,12 +27,6 @@ void abort_group(Member& group, const std::string& reason) {
   group.fail(str_cat("aborted by rank ", group.membership.members[group.peers.rank], ": ", reason));
 }
 
-void yield(std::unique_lock<std::mutex>& lock) {
-  lock.unlock();
-  sched_yield();
-  lock.lock();
-}
-
 }  // namespace
 
 Engine::Engine() : bell_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
@@ -129,7 +123,7 @@ bool Engine::finishes_soon(GroupId id, int64_t number) {
   const auto is_settled = [&] { return goal.reached() || group->has_failed(); };
   is_waiting_ = true;
   for (const auto end = Clock::now() + kSpin; !is_settled() && Clock::now() < end;) {
-    if (!advance_all()) yield(lock);
+    if (!advance_all()) yield(lock, *group);
   }
   is_waiting_ = false;
   return is_settled();
@@ -234,7 +228,7 @@ void Engine::drive(Lock& lock, Member& group, const Goal& goal) {
     if (advance_all()) {
       anything_moved = now;
     } else if (now - anything_moved < kSpin) {
-      yield(lock);
+      yield(lock, group);
     } else if (const auto obstacle = group.obstacle(goal, now - group_moved)) {
       if (!group.advance()) group.fail(*obstacle);  // The peer may have written its part just now.
     } else if (now - group_moved <= goal.timeout.value_or(group.membership.timeout)) {
@@ -255,6 +249,16 @@ bool Engine::advance_all() {
   bool moved = false;
   for (const auto& [id, group] : groups_) moved |= group->advance();
   return moved;
+}
+
+void Engine::yield(Lock& lock, Member& awaited) {
+  lock.unlock();
+  const bool has_made_way = Crowding::yield();
+  lock.lock();
+  if (awaited.announce_core() && has_made_way) {
+    crowding_.leave_core(awaited.peers.neighbours().size());
+    awaited.announce_core();
+  }
 }
 
 void Engine::sleep(Lock& lock) {
@@ -311,7 +315,9 @@ void Engine::work_in_background() {
     if (!has_work) {
       has_work_.wait(lock);
     } else if (moved) {
-      yield(lock);
+      lock.unlock();
+      sched_yield();
+      lock.lock();
     } else {
       has_work_.wait_for(lock, pause);
     }

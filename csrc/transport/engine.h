@@ -15,6 +15,7 @@
 #include <optional>
 #include <thread>
 
+#include "transport/crowding.h"
 #include "transport/member.h"
 
 namespace torch_pjrt::transport {
@@ -63,6 +64,7 @@ class Engine {
   void drive(Lock& lock, Member& group, const Goal& goal);
   void drain_outboxes(Lock& lock, Member& group, size_t allowed_bytes);
   bool advance_all();
+  void yield(Lock& lock, Member& awaited);
   void sleep(Lock& lock);
   void wake();
   void call_background();
@@ -72,6 +74,7 @@ class Engine {
   // Wakes the waiting thread for news from other hosts.
   Descriptor bell_;
   std::atomic<bool> is_waiting_ = false;
+  Crowding crowding_;
   std::thread background_;
   std::condition_variable has_work_;
   bool stopping_ = false;

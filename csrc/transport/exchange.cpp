@@ -72,9 +72,12 @@ bool Exchange::reduce_arrived() {
   if (reduced_.empty()) return false;
   size_t count = reduced_.size();
   std::vector<const std::byte*> sources;
+  // One neighbour's bytes can wait where the result will be, which spares a trip through memory.
+  std::byte* room = reduced_.data() != own_.data() ? reduced_.data() : nullptr;
   for (Neighbour& each : neighbours_) {
     const auto ready =
-        greeting_.has_received(each.rank) ? each.inflow.peek() : std::span<const std::byte>();
+        greeting_.has_received(each.rank) ? each.inflow.peek(room) : std::span<const std::byte>();
+    room = nullptr;
     sources.push_back(ready.data());
     each.holds_up_reduction = ready.empty();
     count = std::min(count, ready.size());

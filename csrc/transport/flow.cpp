@@ -54,14 +54,15 @@ size_t Inflow::read(std::span<std::byte> place) {
   return count;
 }
 
-std::span<const std::byte> Inflow::peek() {
+std::span<const std::byte> Inflow::peek(std::byte* room) {
   if (!is_lent_) {
     const std::span<const std::byte> ready = link_.arrived(Lane::kCollectives);
     return ready.first(std::min(left_, ready.size()));
   }
   if (staged_.empty() && left_ != 0) {
-    if (!staging_) staging_ = std::make_unique_for_overwrite<std::byte[]>(kStagingBytes);
-    const std::span place(staging_.get(), std::min(left_, kStagingBytes));
+    if (room == nullptr && !staging_)
+      staging_ = std::make_unique_for_overwrite<std::byte[]>(kStagingBytes);
+    const std::span place(room != nullptr ? room : staging_.get(), std::min(left_, kStagingBytes));
     if (borrow(place)) staged_ = place;
   }
   return staged_;

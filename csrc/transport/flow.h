@@ -31,8 +31,8 @@ class Inflow {
 
   // Copies the next bytes to the start of `place`, and returns how many.
   size_t read(std::span<std::byte> place);
-  // Reading a few at a time, with no copy out of a ring.
-  std::span<const std::byte> peek();
+  // Reading a few at a time, with no copy out of a ring. Lent bytes are put at `room`, if given.
+  std::span<const std::byte> peek(std::byte* room = nullptr);
   void consume(size_t bytes);
   size_t bytes_left() const { return left_; }
 

@@ -32,6 +32,7 @@ struct End {
   alignas(64) std::atomic<bool> asleep;
   std::atomic<bool> aborted;
   std::atomic<bool> compiling;
+  std::atomic<int> core;
   std::array<char, 1500> reason;
 };
 
@@ -146,6 +147,13 @@ bool Link::copy_from_peer(uintptr_t address, std::span<std::byte> place) const {
 void Link::set_compiling(bool is_compiling) { segment_->end(end_).compiling = is_compiling; }
 
 bool Link::is_peer_compiling() const { return segment_->end(1 - end_).compiling; }
+
+void Link::set_core(int core) {
+  std::atomic<int>& shown = segment_->end(end_).core;
+  if (shown != core) shown = core;  // The peer reads this line at each of its writes.
+}
+
+bool Link::is_peer_on(int core) const { return segment_->end(1 - end_).core == core; }
 
 void Link::abort(const std::string& reason) {
   End& own = segment_->end(end_);

@@ -57,6 +57,10 @@ class Link {
   void set_compiling(bool is_compiling);
   bool is_peer_compiling() const;
 
+  // Where each end last started a collective or waited for one.
+  void set_core(int core);
+  bool is_peer_on(int core) const;
+
   void abort(const std::string& reason);
   void hang_up();
   // Both leave what the peer has already written readable.

@@ -1,5 +1,7 @@
 #include "transport/member.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 #include "base/text.h"
@@ -44,9 +46,21 @@ int64_t Member::start(const Collective& collective, const void* input, void* out
                            peers, static_cast<const std::byte*>(input),
                            static_cast<std::byte*>(output),
                            [](Operation& operation) { TwoLevelPlan(operation).write(); });
+  announce_core();
   ++status_.started;
   if (peers.messenger) peers.messenger->set_status(status_);
   return status_.started;
+}
+
+bool Member::announce_core() {
+  const int core = sched_getcpu();
+  bool is_taken = false;
+  for (int64_t peer : peers.neighbours()) {
+    if (peer == peers.rank) continue;
+    peers.links[peer]->set_core(core);
+    is_taken = is_taken || (peer < peers.rank && peers.links[peer]->is_peer_on(core));
+  }
+  return is_taken;
 }
 
 Goal Member::completion_of(int64_t number) const {

@@ -60,6 +60,8 @@ class Member {
   std::string timeout_message(const Goal& goal, const Roll& roll) const;
   std::string loss_message(int64_t peer, const std::string& title) const;
   void set_compiling(bool is_compiling);
+  // Tells the neighbours which core this thread is on, and says whether a lower rank is there too.
+  bool announce_core();
 
   // From its return on, no array of a collective is touched again.
   void fail(const std::string& reason);

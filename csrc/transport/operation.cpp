@@ -1,10 +1,14 @@
 #include "transport/operation.h"
 
+#include <algorithm>
+
 namespace torch_pjrt::transport {
 namespace {
 
 // Up to this size an all-reduce sends everything to everyone, which takes one round, not two.
 constexpr size_t kOneRoundBytes = 16 << 10;
+// A large all-reduce goes a part at a time, so that the second round finds the sums in the cache.
+constexpr int64_t kLargestShareBytes = 1 << 20;
 
 // Never completes if two other ranks disagree on an all-to-all. They abort the group with the
 // details.
@@ -55,14 +59,19 @@ void Operation::plan_for_one_host() {
   if (collective.kind != Kind::kAllReduce || bytes <= kOneRoundBytes || ranks == 1 ||
       (ranks == 2 && !is_lent(*peers_.links[1 - call_.rank], bytes)))
     return add_exchange(traffic);
-  const Dims shares = even_shares(collective.counts[0], std::ssize(call_.members));
-  Traffic spread(ranks);
-  spread.incoming = split(output_, shares, collective.dtype);
-  spread.outgoing.assign(ranks, spread.incoming[call_.rank]);
-  traffic.outgoing = split(input_, shares, collective.dtype);
-  traffic.reduced = spread.incoming[call_.rank];
-  add_exchange(traffic);
-  add_exchange(spread);
+  const int64_t element = size_of(collective.dtype);
+  const int64_t longest = kLargestShareBytes / element * std::ssize(call_.members);
+  for (int64_t start = 0; start < collective.counts[0]; start += longest) {
+    const Dims shares =
+        even_shares(std::min(longest, collective.counts[0] - start), std::ssize(call_.members));
+    Traffic spread(ranks);
+    spread.incoming = split(output_ + start * element, shares, collective.dtype);
+    spread.outgoing.assign(ranks, spread.incoming[call_.rank]);
+    traffic.outgoing = split(input_ + start * element, shares, collective.dtype);
+    traffic.reduced = spread.incoming[call_.rank];
+    add_exchange(traffic);
+    add_exchange(spread);
+  }
 }
 
 Traffic Operation::direct_traffic() const {

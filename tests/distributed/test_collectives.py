@@ -253,6 +253,8 @@ def large_collectives():
     dist.all_reduce(x, ReduceOp.AVG)
     same((x, joined), (everyone(count).mean(0), everyone(count).flatten()))
     assert (address(x), address(joined)) == places
+    dist.reduce_scatter_tensor(x, joined)
+    same(x, mine(count) * dist.get_world_size())
 
 
 @on_ranks(2)
