@@ -76,6 +76,7 @@ void record_call(const GraphPlan& plan, const CallStorages& storages,
   for (trace::Storage& constant : plan.constants) operands.push_back({&constant, 0});
   for (int64_t i = 0; i < plan.random_keys; ++i)
     scalars.push_back(tensor::random_key_scalar(std::nullopt));
+  scalars.insert(scalars.end(), plan.groups.begin(), plan.groups.end());
   dispatch::record_node(plan.primitive, operands, scalars,
                         storages.places_of(plan.writes, plan.primitive->results));
   for (size_t i : plan.written_arguments) {

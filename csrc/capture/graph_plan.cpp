@@ -105,7 +105,8 @@ class GraphPlanner {
 
   // The constants go to `outer`, the tape on which the graph is called.
   std::shared_ptr<const GraphPlan> finish(trace::Tape& outer) {
-    const trace::Capture::Captured captured = capture_.finish(results_);
+    trace::Capture::Captured captured = capture_.finish(results_);
+    plan_->groups = captured.make_groups_parameters();
     plan_->primitive = captured.primitive("a compiled graph");
     plan_->random_keys = captured.random_keys;
     for (const trace::ValuePtr& constant : captured.constants) {

@@ -63,6 +63,8 @@ struct GraphPlan {
   std::vector<size_t> written_arguments;
   mutable std::deque<trace::Storage> constants;
   int64_t random_keys = 0;
+  // The scalars that follow those keys.
+  std::vector<ir::Scalar> groups;
 };
 
 // Captures the function on stand-ins for the arguments, and notes in `written` which it writes.

@@ -178,10 +178,15 @@ PrimitivePtr call_primitive(std::string name, const std::shared_ptr<const Comput
                  .length = std::max<int64_t>(std::ssize(nodes) - std::ssize(body->outputs), 1)};
   account_for_body(call, *body, 1);
   if (std::ranges::any_of(nodes, &Primitive::has_effect, &Node::primitive)) {
-    // A capture has its groups as constants, so the call's scalars do not matter.
-    call.effect = {[body](const std::string& reason, std::span<const Scalar> /*scalars*/) {
-      for (const Node& node : body->graph.nodes)
-        node.primitive->abandon(reason, body->graph.scalars_of(node));
+    call.effect = {[body](const std::string& reason, std::span<const Scalar> given) {
+      std::vector<Scalar> scalars;
+      for (const Node& node : body->graph.nodes) {
+        scalars.clear();
+        for (const Scalar& own : body->graph.scalars_of(node))
+          scalars.push_back(own.parameter ? given.last(body->parameters.size())[*own.parameter]
+                                          : own);
+        node.primitive->abandon(reason, scalars);
+      }
     }};
   }
   return intern(std::move(call), body->content());

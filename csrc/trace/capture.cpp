@@ -127,6 +127,20 @@ ir::PrimitivePtr Capture::Captured::primitive(std::string name, std::vector<ir::
   return ir::call_primitive(std::move(name), body, std::move(operands), std::move(results));
 }
 
+std::vector<ir::Scalar> Capture::Captured::make_groups_parameters() {
+  ir::Computation general = *body;
+  std::vector<ir::Scalar> groups;
+  for (ir::Scalar& scalar : general.graph.scalars) {
+    if (scalar.family != ir::Scalar::kGroupFamily) continue;
+    const auto index = std::ranges::find(groups, scalar.bits, &ir::Scalar::bits) - groups.begin();
+    if (index == std::ssize(groups)) groups.push_back(scalar);
+    scalar = {.parameter = body->parameters.size() + index};
+  }
+  general.parameters.resize(body->parameters.size() + groups.size(), DType::kI64);
+  body = std::make_shared<const ir::Computation>(std::move(general));
+  return groups;
+}
+
 int64_t capture_generation() { return generation; }
 
 void invalidate_captures() { ++generation; }

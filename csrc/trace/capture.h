@@ -47,6 +47,9 @@ class Capture {
     // A call of the body. Operands and results are contiguous, but for those that are given.
     ir::PrimitivePtr primitive(std::string name, std::vector<ir::Geometry> operands = {},
                                std::vector<ir::Geometry> results = {}) const;
+    // Adds a parameter for each process group, so that the body serves every group of the same
+    // ranks. Returns their values.
+    std::vector<ir::Scalar> make_groups_parameters();
 
     // Its inputs are the operands, then `constants`. Its parameters are the scalars, then the keys.
     std::shared_ptr<const ir::Computation> body;

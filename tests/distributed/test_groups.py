@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from support import compilations, counter, same, settle, torchrun
 from support.ranks import on_ranks, run_ranks
 from support.values import everyone, mine, of
@@ -162,6 +163,36 @@ def test_a_new_group_runs_the_programs_of_an_old_one():
     step(dist.new_group(), dist.new_group())
     step(old[1], None)
     assert compilations() == 0
+
+
+@on_ranks(2)
+def test_a_new_group_runs_the_compiled_graphs_of_an_old_one():
+    @torch.compile(backend="openxla")
+    def step(x, first, second):
+        return functional.all_reduce(x * 2, "sum", first) + functional.all_reduce(x, "max", second)
+
+    for _ in range(2):
+        groups = dist.new_group(), dist.new_group()
+        settle()
+        same(step(mine(), *groups), 2 * everyone().sum(0) + everyone().amax(0))
+        counts = [counter("DynamoExtractCompiledGraph"), compilations()]
+        for group in groups:
+            dist.destroy_process_group(group)
+    assert counts == [1, 0]
+
+
+@on_ranks(2)
+def test_ranks_that_start_on_one_core_keep_their_affinity():
+    _C.set_executor("auto")
+    x, allowed = mine(), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    dist.barrier()
+    os.sched_setaffinity(0, allowed)
+    for _ in range(50):
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+        torch_pjrt.sync(wait=True)
+    assert os.sched_getaffinity(0) == allowed
+    same(x, everyone().amax(0))
 
 
 @on_ranks(2)
