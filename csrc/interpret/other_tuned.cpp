@@ -1,4 +1,4 @@
-// The remaining tuned kernels that are quicker than ATen's.
+// Layer norm, softmax and sorting by the tuned kernels, where those are quicker than ATen's.
 #include <ATen/ATen.h>
 
 #include <bit>

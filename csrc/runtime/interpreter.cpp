@@ -4,49 +4,16 @@
 #include <cstring>
 #include <deque>
 #include <unordered_map>
-#include <utility>
 
 #include "base/text.h"
 #include "runtime/cost.h"
+#include "runtime/lifetimes.h"
 
 namespace torch_pjrt::runtime {
 namespace {
 
 using ir::Node;
 using ir::Ref;
-
-// The values of a computation in one list: its inputs, then its results.
-class Lifetimes {
- public:
-  static constexpr size_t kForEver = std::numeric_limits<size_t>::max();
-
-  explicit Lifetimes(const ir::Computation& computation)
-      : inputs_(computation.inputs.size()),
-        ends_(inputs_ + computation.graph.result_count),
-        is_shared_(ends_.size()) {
-    const ir::Graph& graph = computation.graph;
-    for (size_t i = 0; i < graph.nodes.size(); ++i) {
-      for (Ref ref : graph.operands_of(graph.nodes[i]))
-        is_shared_[index_of(ref)] = std::exchange(ends_[index_of(ref)], i + 1) != 0;
-    }
-    for (const ir::Computation::Output& output : computation.outputs)
-      ends_[index_of(output.ref)] = kForEver;
-  }
-
-  size_t size() const { return ends_.size(); }
-  size_t index_of(Ref ref) const { return ir::is_input(ref) ? ~ref : inputs_ + ref; }
-  // Whether no node from `position` on needs the value.
-  bool is_dead_at(Ref ref, size_t position) const { return ends_[index_of(ref)] <= position; }
-  // Of a value that some node reads: whether that is its only use.
-  bool is_read_once(Ref ref) const {
-    return !is_shared_[index_of(ref)] && ends_[index_of(ref)] != kForEver;
-  }
-
- private:
-  size_t inputs_;
-  std::vector<size_t> ends_;
-  std::vector<bool> is_shared_;
-};
 
 class Interpreter {
  public:
@@ -411,38 +378,6 @@ Run interpret(const ir::Computation& computation, std::span<const Argument> argu
   const auto interpreter = std::make_shared<Interpreter>(
       computation, arguments, std::move(parameters), std::move(how), compiler, stages);
   return [interpreter, &hooks](bool may_wait) { return interpreter->run(hooks, may_wait); };
-}
-
-int64_t bytes_to_interpret(const ir::Computation& computation) {
-  const ir::Graph& graph = computation.graph;
-  const Lifetimes lifetimes(computation);
-  // Those of the values that the run may still free.
-  std::vector<int64_t> bytes;
-  bytes.reserve(lifetimes.size());
-  int64_t growth = 0;
-  for (Ref i = 0; i < std::ssize(computation.inputs); ++i) {
-    const auto& [type, donated_to, sharding] = computation.inputs[i];
-    bytes.push_back(donated_to ? type.bytes() : 0);
-    if (lifetimes.is_dead_at(~i, 0)) growth -= std::exchange(bytes.back(), 0);
-  }
-  int64_t peak = 0;
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    const Node& node = graph.nodes[i];
-    const auto freed = [&](Ref ref) {
-      return lifetimes.is_dead_at(ref, i + 1) ? std::exchange(bytes[lifetimes.index_of(ref)], 0)
-                                              : 0;
-    };
-    int64_t made = 0;
-    for (const ir::Geometry& result : node.primitive->results)
-      made += bytes.emplace_back(result.stored.bytes());
-    int64_t spare = 0;
-    for (Ref ref : graph.operands_of(node)) spare += freed(ref);
-    peak = std::max(peak,
-                    growth + made - (node.primitive->works_in_place ? std::min(spare, made) : 0));
-    growth += made - spare;
-    for (Ref ref = node.first_result; ref < node.end_result(); ++ref) growth -= freed(ref);
-  }
-  return peak;
 }
 
 }  // namespace torch_pjrt::runtime

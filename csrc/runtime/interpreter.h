@@ -41,7 +41,4 @@ Run interpret(const ir::Computation& computation, std::span<const Argument> argu
               std::vector<ir::Scalar> parameters, Interpretation how,
               const compile::Compiler& compiler, StageCache& stages, const InterpreterHooks& hooks);
 
-// The memory that a run takes beside that of its inputs, without what kernels take for themselves.
-int64_t bytes_to_interpret(const ir::Computation& computation);
-
 }  // namespace torch_pjrt::runtime

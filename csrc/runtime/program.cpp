@@ -4,6 +4,7 @@
 
 #include "base/metrics.h"
 #include "compile/inlining.h"
+#include "runtime/lifetimes.h"
 
 namespace torch_pjrt::runtime {
 namespace {
