@@ -143,7 +143,11 @@ def test_attention_of_heads_that_lie_apart():
         shared = key.expand(2, -1, -1, -1)
         return F.scaled_dot_product_attention(query[..., 1:], shared, shared)
 
+    def attend_from_one_position(query, key):
+        return F.scaled_dot_product_attention(query, key, key[:, :, :1].expand_as(key)).sum(2)
+
     cases = [(attend, torch.randn(2, 70, 3, 5, 24))]
+    cases.append((lambda x: attend_from_one_position(x.detach(), x), torch.randn(2, 3, 40, 16)))
     cases.append((attend_to_one_sample, torch.randn(2, 3, 33, 17), torch.randn(1, 3, 90, 16)))
     check(cases, torch.float32)
 

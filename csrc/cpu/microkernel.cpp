@@ -36,16 +36,15 @@ template <typename Terms, int kRows, int kVectors>
   const float* right = block.right + column;
   const int64_t step = block.left.column;
   int64_t at = 0;
-  const auto add_term = [&]() __attribute__((always_inline)) {
+  const auto add_term = [&](const float* term) __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) Terms::add(sums[i][j], lefts[i] + at, right + j * kLanes);
+      for (int j = 0; j < kVectors; ++j) Terms::add(sums[i][j], lefts[i] + at, term + j * kLanes);
     }
     for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
-      __builtin_prefetch(right + kTermsAhead * kPanel + j);
+      __builtin_prefetch(term + kTermsAhead * kPanel + j);
     __builtin_prefetch(lefts[kRows - 1] + at + kTermsAhead * step);
-    right += kPanel;
     at += step;
     asm("" : "+r"(at));  // Else two terms would need more pointers than there are registers.
   };
@@ -59,9 +58,9 @@ template <typename Terms, int kRows, int kVectors>
       for (int64_t i = 0; i < count; ++i) {
         __builtin_prefetch(lines.take(), 0, 2);
 #pragma GCC unroll 1
-        for (const int64_t end = at + terms * step; at != end;) {
-          add_term();
-          add_term();
+        for (const float* end = right + terms * kPanel; right != end; right += 2 * kPanel) {
+          add_term(right);
+          add_term(right + kPanel);
         }
       }
       return lines;
@@ -69,7 +68,9 @@ template <typename Terms, int kRows, int kVectors>
     add_terms_fetching(Lines({out, DType::kF32, block.sums_row, 1}, rows, kVectors * kLanes));
     for (Lines& lines : block.prefetches->blocks) lines = add_terms_fetching(lines);
   }
-  for (const int64_t end = block.depth * step; at != end;) add_term();
+  for (const float* end = block.right + column + block.depth * kPanel; right != end;
+       right += kPanel)
+    add_term(right);
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
     if (i == rows) break;
