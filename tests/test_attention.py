@@ -25,6 +25,11 @@ def additive(low):
     return lambda *sizes: torch.where(left_padding(*sizes), 0, low)
 
 
+def causal_with_a_low_first_key(queries, keys):
+    mask = torch.full((queries, keys), -torch.inf).triu(1)
+    return mask.index_fill(1, torch.tensor(0), torch.finfo(torch.float16).min)
+
+
 def by_distance(queries, keys):
     distances = (torch.arange(queries)[:, None] - torch.arange(keys)).abs()
     return -distances / 2.0 ** torch.arange(1, HEADS + 1).view(1, HEADS, 1, 1)
@@ -45,6 +50,7 @@ def window(queries, keys):
         (additive(torch.finfo(torch.bfloat16).min), torch.bfloat16, 128, 128, 4),
         (additive(-1e9), torch.bfloat16, 96, 96, 4),
         (by_distance, torch.bfloat16, 128, 64, 4),
+        (causal_with_a_low_first_key, torch.float16, 64, 64, 4),
         (window, torch.float16, 80, 80, 4),
     ],
 )

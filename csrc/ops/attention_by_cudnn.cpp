@@ -44,6 +44,7 @@ class Bias {
   explicit Bias(const Attention& attention) {
     // It leaves nothing of a score in float32. A float16 mask has no such number but infinity.
     constexpr double kSwamping = -(1 << 24);
+    constexpr double kLow = -1024;
     const double lowest = attention.mask.dtype() == DType::kF16 ? -65504 : 2 * kSwamping;
     const Dims scores = {1, 1, attention.query.dim(kPosition), attention.key.dim(kPosition)};
     const Op mask =
@@ -53,7 +54,9 @@ class Bias {
     is_empty_ = eq(largest, -HUGE_VAL);
     is_swamped_ = largest <= kSwamping;
     const Op level = select(eq(mask, largest), full(mask.builder(), mask.type(), 0), lowest);
-    array_ = convert(select(is_swamped_, level, maximum(mask, lowest)), attention.mask.dtype());
+    // A row that is low throughout is raised, so that its keys stay apart from the excluded ones.
+    const Op raised = mask - select(largest < kLow, largest, 0);
+    array_ = convert(select(is_swamped_, level, maximum(raised, lowest)), attention.mask.dtype());
   }
 
   Op array() const { return array_; }
