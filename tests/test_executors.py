@@ -10,7 +10,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import PRETRAINED, bits, compilations, counter, executions, same, samples, settle
+from support import (
+    PRETRAINED,
+    address,
+    bits,
+    compilations,
+    counter,
+    executions,
+    same,
+    samples,
+    settle,
+)
 from support.fresh import in_fresh_process, run_fresh
 from support.ranks import run_ranks
 from torch import nn
@@ -257,9 +267,12 @@ def test_both_executors_give_adam_the_same_bits(make):
         optimizer = make(weights, weight_decay=0.1)
         for _ in range(3):
             for each in weights:
-                each.grad = torch.randn(each.shape).to("xla")
+                # Some of the squares are denormal.
+                scales = 10.0 ** torch.randint(-22, 1, each.shape)
+                each.grad = (torch.randn(each.shape) * scales).to("xla")
             optimizer.step()
-        outcomes.append([bits(each) for each in weights])
+        squares = [optimizer.state[each]["exp_avg_sq"] for each in weights]
+        outcomes.append([bits(each) for each in weights + squares])
     same(*outcomes)
 
 
@@ -286,6 +299,33 @@ def train_a_replica(optimizer, uses_ddp):
 def test_replicas_keep_the_same_bits_when_their_shapes_differ(optimizer, uses_ddp):
     first, second = run_ranks(2, train_a_replica, optimizer=optimizer, uses_ddp=uses_ddp)
     assert first == second
+
+
+def train_with_adam_uncompiled():
+    weights = []
+    for device, group in (("xla", None), ("cpu", dist.new_group(backend="gloo"))):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(33, 301), nn.Tanh(), nn.Linear(301, 7)).to(device)
+        model = nn.parallel.DistributedDataParallel(
+            layers, process_group=group, gradient_as_bucket_view=True
+        )
+        optimizer, places = torch.optim.AdamW(model.parameters(), eps=1e-4), set()
+        torch.manual_seed(dist.get_rank())
+        for step in range(6):
+            optimizer.zero_grad()
+            model(torch.randn(2, 5, 33).to(device)).square().mean().backward()
+            optimizer.step()
+            if step >= 2 and device == "xla":
+                places.add(address(layers[0].weight.grad))
+                assert len(places) == 1
+        weights.append(layers.state_dict())
+    same(*weights)
+    assert xla_compilations() == 0
+
+
+@under_auto
+def test_a_short_job_with_adam_compiles_nothing_and_keeps_its_bucket():
+    run_ranks(2, train_with_adam_uncompiled)
 
 
 @in_fresh_process(TORCH_PJRT_EXECUTOR="verify")

@@ -1,4 +1,5 @@
 // Adam's update in one trip through memory. XLA makes one for each of the three results.
+#include "cpu/denormals.h"
 #include "cpu/kernels.h"
 #include "cpu/loops.h"
 #include "cpu/threads.h"
@@ -46,6 +47,7 @@ void adam(const KernelCall& call) {
   // In whole vectors, so that the number of threads cannot change which code an element meets.
   constexpr int64_t kUnit = 64;
   for_each_range(call, parts_in(count, kUnit), kUnit * kArrays, [&](Range units) {
+    const ScopedFlushDenormals as_under_either_executor;
     const int64_t start = units.start * kUnit;
     update_by_adam(call, {start, std::min(units.size * kUnit, count - start)});
   });

@@ -6,14 +6,13 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from support import address, compilations, executions, same, samples, settle
+from support import address, compilations, executions, same, settle
 from support.ranks import on_ranks, run_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_pjrt
-from torch_pjrt import _C
 
 # Ranks that are threads share the CPU's generator.
 _SEEDING = threading.Lock()
@@ -97,28 +96,3 @@ def test_a_step_is_one_program_and_keeps_its_buffers():
         if step >= 2:
             places.add(tuple(address(t) for p in model.parameters() for t in (p, p.grad)))
     assert (compilations(), executions(), len(places)) == (0, 5, 1)
-
-
-def train_with_adam_uncompiled():
-    _C.set_executor("auto")
-    weights = []
-    for device, group in (("xla", None), ("cpu", dist.new_group(backend="gloo"))):
-        torch.manual_seed(0)
-        layers = nn.Sequential(nn.Linear(33, 301), nn.Tanh(), nn.Linear(301, 7)).to(device)
-        model = DistributedDataParallel(layers, process_group=group, gradient_as_bucket_view=True)
-        optimizer, places = torch.optim.AdamW(model.parameters(), eps=1e-4), set()
-        torch.manual_seed(dist.get_rank())
-        for step in range(6):
-            optimizer.zero_grad()
-            model(torch.randn(2, 5, 33).to(device)).square().mean().backward()
-            optimizer.step()
-            if step >= 2 and device == "xla":
-                places.add(address(layers[0].weight.grad))
-                assert len(places) == 1
-        weights.append(layers.state_dict())
-    same(*weights)
-    assert samples("XlaCompileTime") == 0
-
-
-def test_a_short_job_with_adam_compiles_nothing_and_keeps_its_bucket():
-    run_ranks(2, train_with_adam_uncompiled)
