@@ -66,6 +66,7 @@ def saving_thread_keeps_off_the_training_group():
     with tempfile.TemporaryDirectory() as folder:
         dcp.state_dict_saver.async_save({"x": torch.ones(1)}, checkpoint_id=folder).result()
     assert dist.get_backend(groups[0]) == "gloo"
+    dist.barrier(groups[0])  # Else a rank may leave while its peer is still connecting.
 
 
 def attention_by_head():
