@@ -127,7 +127,7 @@ def test_exit_waits_for_a_program_in_flight():
 def test_another_devices_backward_pass_does_not_count_ours_at_each_node():
     done = run_python(
         """
-        import torch
+        import os, torch
         from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
         from torch_pjrt import plugin
 
@@ -146,7 +146,8 @@ def test_another_devices_backward_pass_does_not_count_ours_at_each_node():
         for _ in range(50):
             y = Copy.apply(y)
         torch.autograd.grad(y, x, Copy.forward(None, None))
-        print(len(asked))
+        print(len(asked), flush=True)
+        os._exit(0)  # With a backend in Python, PyTorch itself often aborts at exit.
         """
     )
     assert done.stdout == "1\n"
