@@ -69,9 +69,11 @@ def _variable(name: str, parse: Callable[..., _Value], **details: object) -> Cal
     return read
 
 
-def _read_at_each_step(name: str, parse: Callable[[str], _Value]) -> Callable[[], _Value | None]:
+def _read_at_each_step(
+    name: str, parse: Callable[[str], _Value], unset: _Value
+) -> Callable[[], _Value]:
     read = _variable(name, parse)
-    return lambda: read() if _C.is_variable_set(name) else None
+    return lambda: read() if _C.is_variable_set(name) else unset
 
 
 def check_all() -> None:
@@ -119,7 +121,7 @@ READERS["LOCAL_RANK"] = local_rank
 executor = _variable(
     "TORCH_PJRT_EXECUTOR", choice, accepted=("auto", "compile", "interpret", "verify")
 )
-sync_waits = _read_at_each_step("XLA_SYNC_WAIT", flag)
+sync_waits = _read_at_each_step("XLA_SYNC_WAIT", flag, unset=False)
 start_eager = _variable("XLA_USE_EAGER_DEBUG_MODE", flag)
 donation = _variable("XLA_ENABLE_PARAM_ALIASING", flag, default=True)
 stage_ops = _variable("TORCH_PJRT_STAGE_OPS", integer, least=1)
@@ -138,7 +140,7 @@ graph_format = _variable(
 )
 ir_source_lines = _variable("XLA_IR_DEBUG", flag)
 hlo_source_lines = _variable("XLA_HLO_DEBUG", flag)
-metrics_file = _read_at_each_step("XLA_METRICS_FILE", text)
+metrics_file = _read_at_each_step("XLA_METRICS_FILE", text, unset=None)
 
 # What PyTorch/XLA did on request, and this device does not.
 NARROWER_DTYPES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")

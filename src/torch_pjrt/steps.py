@@ -34,7 +34,7 @@ def sync(wait: bool = False) -> None:
 def end_step(cause: str, wait: bool = False) -> None:
     """A sync, with what explain() should say of it."""
     _progress().has_compiled_call = False
-    _C.end_step(wait or bool(settings.sync_waits()), cause)
+    _C.end_step(wait or settings.sync_waits(), cause)
 
 
 def wait() -> None:
@@ -56,7 +56,7 @@ def run_compiled(call: Callable[[list[Any]], _Result], arguments: list[Any]) -> 
         return call(arguments)
     with region(must_stay_whole=False):
         result = call(arguments)
-        _C.sync(bool(settings.sync_waits()), "a compiled call ended in eager mode")
+        _C.sync(settings.sync_waits(), "a compiled call ended in eager mode")
     return result
 
 
@@ -89,7 +89,7 @@ def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     loop_syncs = _syncs_at_last_step.get(optimizer, 0) != _C.sync_count()
     _syncs_at_last_step[optimizer] = _C.sync_count()
     if not loop_syncs and any(p.is_xla for g in optimizer.param_groups for p in g["params"]):
-        _C.sync(bool(settings.sync_waits()), "the optimizer stepped")
+        _C.sync(settings.sync_waits(), "the optimizer stepped")
 
 
 def _is_inside_another_step(step: FrameType) -> bool:
