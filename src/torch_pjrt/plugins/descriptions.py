@@ -126,7 +126,7 @@ def _cuda_environment(place: Place) -> dict[str, str]:
     return _with_xla_flags(
         # Else a subgroup's first collective would wait for the ranks that are not in it.
         xla_gpu_enable_nccl_comm_splitting="false",
-        # Else a float32 quotient may be two bits off, and 4223 // 41 is 102.
+        # Else a float32 quotient may be two bits off, and 4223 / 41 is not 103.
         xla_backend_extra_options="-nvptx-prec-divf32=2",
     )
 
