@@ -13,6 +13,8 @@ namespace torch_pjrt::cpu {
 namespace {
 
 constexpr int64_t kKeys = 16 * kTileRows;
+// Along the diagonal of a causal head, a block has this many keys, and that many queries fewer.
+constexpr int64_t kStair = 16;
 using Row = std::array<float, kPanel>;
 
 struct Heads {
@@ -27,6 +29,13 @@ struct Heads {
 
   float* at(int64_t batch, int64_t position, int64_t head) const {
     return data + batch * batch_stride + position * row + head * head_stride;
+  }
+  Lines lines(int64_t batch, Range positions, int64_t head) const {
+    return {{at(batch, positions.start, head), DType::kF32, row, 1}, positions.size, features};
+  }
+  // As much of a head as is worth fetching ahead. In a longer one, arithmetic is the limit.
+  Lines first_lines(int64_t batch, int64_t head) const {
+    return lines(batch, {0, std::min(length, 2 * kPanel)}, head);
   }
 
   float* data;
@@ -45,6 +54,31 @@ struct Queries {
   int64_t batch;
   int64_t head;
   Range positions;
+};
+
+// Some keys, and how many of the first queries see none of them.
+struct Keys : Range {
+  int64_t blind;
+};
+
+// Fetches the next task's arrays during this one's products. A head lies in short pieces, which the
+// CPU does not foresee.
+class Lookahead {
+ public:
+  void add(const Lines& lines) { queue_.at(size_++) = lines; }
+
+  void multiply(Block block) {
+    Lines& current = prefetches_.blocks[0];
+    if (current.size() == 0 && taken_ < size_) current = queue_[taken_++];
+    block.prefetches = current.size() != 0 ? &prefetches_ : nullptr;
+    multiply_block(block);
+  }
+
+ private:
+  std::array<Lines, 8> queue_;
+  size_t size_ = 0;
+  size_t taken_ = 0;
+  Prefetches prefetches_;
 };
 
 // Hands out this thread's working memory. What it held before is still there.
@@ -68,7 +102,7 @@ class Workspace {
 // Makes the scores of some queries, for one block of keys after another.
 class Scores {
  public:
-  Scores(const KernelCall& call, Workspace& workspace)
+  Scores(const KernelCall& call, Workspace& workspace, Lookahead& lookahead)
       : query(call.operand(0)),
         key(call.operand(1)),
         value(call.operand(2)),
@@ -76,17 +110,26 @@ class Scores {
         block(workspace.panel(kKeys)),
         keys(workspace.panel(parts_in(kKeys * key.features, kPanel))),
         values(workspace.panel(parts_in(kKeys * value.features, kPanel))),
+        lookahead_(lookahead),
         is_causal_(call.config[1] != 0),
         mask_(call.config[2] != 0 ? call.operand(call.operands.size() - 1) : Array{}),
         queries_(workspace.panel(query.features)),
         masks_(workspace.panel(kKeys)) {}
 
-  // Returns how many keys they see, rounded up to whole tiles.
-  int64_t start(const Queries& some) {
+  // Returns the first keys, which they all may see.
+  Keys start(const Queries& some) {
     some_ = some;
     pack(query, queries_);
-    return is_causal_ ? std::min(key.length, parts_in(some.positions.end(), kTileRows) * kTileRows)
-                      : key.length;
+    return keys_from(0);
+  }
+
+  // None, if the queries see no more.
+  Keys keys_from(int64_t first) const {
+    if (!is_causal_) return {{first, std::min(kKeys, key.length - first)}, 0};
+    const int64_t blind = std::max<int64_t>(first - some_.positions.start, 0);
+    const int64_t end = std::min(
+        {key.length, some_.positions.end(), first + kKeys, some_.positions.start + blind + kStair});
+    return {{first, end - first}, blind};
   }
 
   // A row for each feature.
@@ -99,15 +142,20 @@ class Scores {
                heads.at(some_.batch, some_.positions.start, some_.head), heads.row);
   }
 
-  TORCH_PJRT_WIDELY_VECTORIZED void compute(Range seen) const {
+  TORCH_PJRT_WIDELY_VECTORIZED void compute(Keys seen) const {
     const int64_t head = some_.head / (query.count / key.count);
     const int64_t count = some_.positions.size;
     copy_block({key.at(some_.batch, seen.start, head), key.row, 1}, seen.size, key.features, keys,
                key.features);
     copy_block({value.at(some_.batch, seen.start, head), value.row, 1}, seen.size, value.features,
                values, value.features);
-    multiply_block(
-        {{keys, key.features, 1}, queries_, block, seen.size, count, key.features, true});
+    lookahead_.multiply({{keys, key.features, 1},
+                         queries_ + seen.blind,
+                         block + seen.blind,
+                         seen.size,
+                         count - seen.blind,
+                         key.features,
+                         true});
     const bool has_mask = mask_.data != nullptr;
     if (has_mask) {
       const int64_t matrix =
@@ -124,7 +172,7 @@ class Scores {
       const auto first_seeing =
           static_cast<int>(is_causal_ ? seen.start + i - some_.positions.start : 0);
 #pragma omp simd
-      for (int j = 0; j < lanes; ++j) {
+      for (auto j = static_cast<int>(seen.blind); j < lanes; ++j) {
         const float bias = added[j];
         const float score = row[j] * factor + (has_mask ? bias : 0);
         row[j] = j < first_seeing ? -HUGE_VALF : score;
@@ -142,6 +190,7 @@ class Scores {
   float* values;
 
  private:
+  Lookahead& lookahead_;
   bool is_causal_;
   Array mask_;
   float* queries_;
@@ -149,18 +198,19 @@ class Scores {
   Queries some_{};
 };
 
-[[gnu::always_inline]] inline void scale_columns(float* panel, int64_t rows, int64_t lanes,
-                                                 const Row& factors) {
+[[gnu::always_inline]] inline void scale_columns(float* panel, int64_t rows, int64_t first,
+                                                 int64_t lanes, const Row& factors) {
   for (int64_t i = 0; i < rows; ++i) {
 #pragma omp simd
-    for (int64_t j = 0; j < lanes; ++j) panel[i * kPanel + j] *= factors[j];
+    for (int64_t j = first; j < lanes; ++j) panel[i * kPanel + j] *= factors[j];
   }
 }
 
 // A query whose keys are all masked gives zeros, not NaN.
-TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& some) {
+TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& some,
+                                         Lookahead& lookahead) {
   Workspace workspace;
-  Scores scores(call, workspace);
+  Scores scores(call, workspace, lookahead);
   const int64_t features = scores.value.features;
   const int64_t lanes = some.lanes();
   float* const mixed = workspace.panel(features);
@@ -169,34 +219,36 @@ TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& 
   Row shift{};
   Row sum{};
   Row factor{};
-  for (int64_t first = 0, end = scores.start(some); first < end; first += kKeys) {
-    const int64_t count = std::min(kKeys, end - first);
-    scores.compute({first, count});
+  for (Keys keys = scores.start(some); keys.size > 0; keys = scores.keys_from(keys.end())) {
+    const int64_t count = keys.size;
+    const int64_t blind = keys.blind;
+    scores.compute(keys);
     float* const block = scores.block;
     factor = largest;
     for (int64_t i = 0; i < count; ++i) {
 #pragma omp simd
-      for (int64_t j = 0; j < lanes; ++j) largest[j] = std::max(largest[j], block[i * kPanel + j]);
+      for (int64_t j = blind; j < lanes; ++j)
+        largest[j] = std::max(largest[j], block[i * kPanel + j]);
     }
 #pragma omp simd
-    for (int64_t j = 0; j < lanes; ++j) {
+    for (int64_t j = blind; j < lanes; ++j) {
       shift[j] = largest[j] == -HUGE_VALF ? 0 : largest[j];
       factor[j] = exponential(factor[j] - shift[j]);
       sum[j] *= factor[j];
     }
     for (int64_t i = 0; i < count; ++i) {
 #pragma omp simd
-      for (int64_t j = 0; j < lanes; ++j)
+      for (int64_t j = blind; j < lanes; ++j)
         sum[j] += block[i * kPanel + j] = exponential(block[i * kPanel + j] - shift[j]);
     }
-    if (first != 0) scale_columns(mixed, features, lanes, factor);
-    multiply_block({{scores.values, 1, features},
-                    block,
-                    mixed,
-                    features,
-                    some.positions.size,
-                    count,
-                    first == 0});
+    if (keys.start != 0) scale_columns(mixed, features, blind, lanes, factor);
+    lookahead.multiply({{scores.values, 1, features},
+                        block + blind,
+                        mixed + blind,
+                        features,
+                        some.positions.size - blind,
+                        count,
+                        keys.start == 0});
   }
   const Heads& query = scores.query;
   float* const logarithms = floats(call.result(1)) +
@@ -207,28 +259,50 @@ TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& 
     factor[j] = 1 / total;
     logarithms[j * query.count] = shift[j] + std::log(total);
   }
-  scale_columns(mixed, features, lanes, factor);
+  scale_columns(mixed, features, 0, lanes, factor);
   scores.unpack(mixed, Heads(call.result(0)));
 }
 
-int64_t threads_for_attention(const KernelCall& call) {
+// A thread takes several tasks in a row, so that `work` can be told which comes next, if any.
+template <typename Work>
+void for_each_with_next(const KernelCall& call, int64_t tasks, const Work& work) {
   const Heads query(call.operand(0));
-  return threads_for(call, 2 * call.operand(0).dims[0] * query.length * query.count *
-                               query.features * call.operand(1).dims[1]);
+  const int64_t threads =
+      threads_for(call, 2 * call.operand(0).dims[0] * query.length * query.count * query.features *
+                            call.operand(1).dims[1]);
+  const int64_t runs = std::min(tasks, threads == 1 ? 1 : 8 * threads);
+  for_each_task(call, threads, runs, [&](int64_t run) {
+    const Range own = Range::part(run, runs, tasks);
+    for (int64_t task = own.start; task < own.end(); ++task)
+      work(task, task + 1 < own.end() ? std::optional(task + 1) : std::nullopt);
+  });
 }
 
 // (query, key, value) -> (output, the logarithms of the sums as [batch, position, head])
 void attention(const KernelCall& call) {
   const Heads query(call.operand(0));
+  const Heads key(call.operand(1));
   const int64_t blocks = parts_in(query.length, kPanel);
-  for_each_task(call, threads_for_attention(call), call.operand(0).dims[0] * query.count * blocks,
-                [&](int64_t task) {
-                  // The last queries see the most keys, so they go first.
-                  const Range positions =
-                      Range::part(blocks - 1 - task % blocks, blocks, query.length, kPanel);
-                  attend(call,
-                         {task / blocks / query.count, task / blocks % query.count, positions});
-                });
+  // The last queries see the most keys, so they go first.
+  const auto queries_of = [&](int64_t task) {
+    return Queries{task / blocks / query.count, task / blocks % query.count,
+                   Range::part(blocks - 1 - task % blocks, blocks, query.length, kPanel)};
+  };
+  const auto work = [&](int64_t task, std::optional<int64_t> next) {
+    Lookahead lookahead;
+    if (next) {
+      const auto [batch, head, positions] = queries_of(*next);
+      lookahead.add(query.lines(batch, positions, head));
+      lookahead.add(Heads(call.result(0)).lines(batch, positions, head));
+      if (*next % blocks == 0) {
+        const int64_t key_head = head / (query.count / key.count);
+        lookahead.add(key.first_lines(batch, key_head));
+        lookahead.add(Heads(call.operand(2)).first_lines(batch, key_head));
+      }
+    }
+    attend(call, queries_of(task), lookahead);
+  };
+  for_each_with_next(call, call.operand(0).dims[0] * query.count * blocks, work);
 }
 
 // The gradient of one head's keys or values, as it builds up. It has a panel for every 64 features.
@@ -253,15 +327,15 @@ class Accumulator {
     }
   }
 
-  void add(const float* block, Range keys) const {
+  void add(const float* block, Keys keys, Lookahead& lookahead) const {
     for (int64_t i = 0; i < panels_; ++i) {
-      multiply_block({{block, kPanel, 1},
-                      partners_ + i * kPanel * kPanel,
-                      sums_ + (i * rows_ + keys.start) * kPanel,
-                      keys.size,
-                      columns(i),
-                      queries_,
-                      false});
+      lookahead.multiply({{block + keys.blind, kPanel, 1},
+                          partners_ + (i * kPanel + keys.blind) * kPanel,
+                          sums_ + (i * rows_ + keys.start) * kPanel,
+                          keys.size,
+                          columns(i),
+                          queries_ - keys.blind,
+                          false});
     }
   }
 
@@ -287,9 +361,9 @@ class Accumulator {
 
 // For one head of the keys, and all the queries that share it.
 TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t batch,
-                                                int64_t key_head) {
+                                                int64_t key_head, Lookahead& lookahead) {
   Workspace workspace;
-  Scores scores(call, workspace);
+  Scores scores(call, workspace, lookahead);
   const Heads& query = scores.query;
   const Heads output(call.operand(3));
   const Heads grad(call.operand(5));
@@ -307,7 +381,7 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t 
                        Range::part(task % blocks, blocks, query.length, kPanel)};
     const auto [position, queries] = some.positions;
     const int64_t lanes = some.lanes();
-    const int64_t end = scores.start(some);
+    const Keys first = scores.start(some);
     scores.pack(grad, grads);
     key_grads.start(query, some);
     value_grads.start(grad, some);
@@ -321,32 +395,32 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t 
       expected[j] =
           static_cast<float>(sum_over(grad.features, [&](int64_t i) { return a[i] * b[i]; }));
     }
-    for (int64_t first = 0; first < end; first += kKeys) {
-      const Range keys{first, std::min(kKeys, end - first)};
+    for (Keys keys = first; keys.size > 0; keys = scores.keys_from(keys.end())) {
+      const int64_t blind = keys.blind;
       scores.compute(keys);
-      multiply_block({{scores.values, grad.features, 1},
-                      grads,
-                      score_grads,
-                      keys.size,
-                      queries,
-                      grad.features,
-                      true});
+      lookahead.multiply({{scores.values, grad.features, 1},
+                          grads + blind,
+                          score_grads + blind,
+                          keys.size,
+                          queries - blind,
+                          grad.features,
+                          true});
       for (int64_t i = 0; i < keys.size * kPanel; i += kPanel) {
 #pragma omp simd
-        for (int64_t j = 0; j < lanes; ++j) {
+        for (int64_t j = blind; j < lanes; ++j) {
           block[i + j] = exponential(block[i + j] - logarithm[j]);
           score_grads[i + j] = block[i + j] * (score_grads[i + j] - expected[j]) * scale;
         }
       }
-      multiply_block({{scores.keys, 1, query.features},
-                      score_grads,
-                      query_grads,
-                      query.features,
-                      queries,
-                      keys.size,
-                      first == 0});
-      key_grads.add(score_grads, keys);
-      value_grads.add(block, keys);
+      lookahead.multiply({{scores.keys, 1, query.features},
+                          score_grads + blind,
+                          query_grads + blind,
+                          query.features,
+                          queries - blind,
+                          keys.size,
+                          keys.start == 0});
+      key_grads.add(score_grads, keys, lookahead);
+      value_grads.add(block, keys, lookahead);
     }
     scores.unpack(query_grads, Heads(call.result(0)));
   }
@@ -357,8 +431,20 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t 
 // (query, key, value, output, logarithms, the output's gradient) -> the first three's gradients
 void attention_gradients(const KernelCall& call) {
   const int64_t heads = call.operand(1).dims[2];
-  for_each_task(call, threads_for_attention(call), call.operand(1).dims[0] * heads,
-                [&](int64_t task) { differentiate(call, task / heads, task % heads); });
+  const int64_t sharing = call.operand(0).dims[2] / heads;
+  const auto work = [&](int64_t task, std::optional<int64_t> next) {
+    Lookahead lookahead;
+    if (next) {
+      const int64_t batch = *next / heads;
+      const int64_t head = *next % heads;
+      for (const Array& array : {call.operand(0), call.operand(3), call.operand(5), call.result(0)})
+        lookahead.add(Heads(array).first_lines(batch, head * sharing));
+      for (const Array& array : {call.operand(1), call.operand(2), call.result(1), call.result(2)})
+        lookahead.add(Heads(array).first_lines(batch, head));
+    }
+    differentiate(call, task / heads, task % heads, lookahead);
+  };
+  for_each_with_next(call, call.operand(1).dims[0] * heads, work);
 }
 
 }  // namespace

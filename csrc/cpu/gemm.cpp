@@ -33,8 +33,10 @@ class Strip {
   void compute() const {
     for (int64_t layer = 0; layer < layers_; ++layer) {
       product_.pack_right(layer_at(layer), columns_, buffers_.right.data());
-      Prefetches prefetches = plan_prefetches(layer);
+      const PrefetchPlan plan = plan_prefetches(layer);
+      Prefetches prefetches{.terms_per_line = plan.terms_per_line, .includes_sums = true};
       for (int64_t block = 0; block < blocks_; ++block) {
+        if (block == plan.first_block) prefetches.blocks[1] = plan.right;
         prefetches.blocks[0] = left_after(layer, block);
         multiply_rows(layer, block_at(block), product_.operands ? &prefetches : nullptr);
       }
@@ -66,18 +68,28 @@ class Strip {
     return {product_.operands->first.from(rows.start, inner.start), rows.size, inner.size};
   }
 
-  // What is packed next is fetched during this layer, as slowly as will get it all there.
-  Prefetches plan_prefetches(int64_t layer) const {
+  struct PrefetchPlan {
+    Lines right;
+    int64_t first_block = 0;
+    int64_t terms_per_line = 2;
+  };
+
+  // What is packed next is fetched as slowly as will get it all there, and as late, so that it is
+  // still in the second-level cache.
+  PrefetchPlan plan_prefetches(int64_t layer) const {
     if (!product_.operands) return {};
     const Range inner = layer_at((layer + 1) % layers_);
     const Range columns = layer + 1 < layers_ ? columns_ : next_columns_;
     const Lines right(product_.operands->second.from(inner.start, columns.start), inner.size,
                       columns.size);
     const int64_t sums = rows_.size * parts_in(columns_.size * sizeof(float), kLineBytes);
-    const int64_t lines = right.size() + blocks_ * left_after(layer, 0).size() + sums;
+    const int64_t others = blocks_ * left_after(layer, 0).size() + sums;
     const int64_t terms = parts_in(rows_.size, kTileRows) * parts_in(columns_.size, kPanel) *
                           terms_in(layer_at(layer), product_.in_pairs);
-    return {{Lines(), right}, terms >= 4 * lines ? 4 : 2};
+    const int64_t terms_per_line = terms >= 4 * (others + right.size()) ? 4 : 2;
+    const int64_t spare = std::max<int64_t>(terms / terms_per_line - others, 1);
+    return {right, std::max<int64_t>(blocks_ - 1 - parts_in(blocks_ * right.size(), spare), 0),
+            terms_per_line};
   }
 
   void multiply_rows(int64_t layer, Range rows, Prefetches* prefetches) const {
@@ -92,6 +104,7 @@ class Strip {
       const Range columns{columns_.start + column, std::min(kPanel, columns_.size - column)};
       block.right = buffers_.right.data() + column * block.depth;
       block.columns = columns.size;
+      if (product_.bias != nullptr) block.bias = product_.bias + columns.start;
       if (product_.result != nullptr && columns.size % 16 == 0) {
         block.sums_row = product_.result_row;
         block.sums = product_.result + rows.start * block.sums_row + columns.start;

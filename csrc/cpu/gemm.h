@@ -37,6 +37,8 @@ struct Gemm {
   int64_t result_row = 0;
   // If the operands are plain matrices, their next blocks are fetched ahead.
   std::optional<std::pair<Matrix, Matrix>> operands;
+  // If set, it is part of every row's sums. It has whole panels.
+  const float* bias = nullptr;
 };
 
 // Computes that part of the result, on this thread.

@@ -20,7 +20,7 @@ class Product {
         depth(call.operand(0).dims[call.config[0] != 0 ? 1 : 2]),
         call_(call) {
     if (call.operands.size() < 3) return;
-    bias_.resize(columns);
+    bias_.resize(parts_in(columns, kPanel) * kPanel);
     widen_block(Matrix::of(call.operand(2), columns), 1, columns, bias_.data(), columns);
   }
 
@@ -42,14 +42,17 @@ class Product {
     return floats(call_.result(0)) + index * rows * columns;
   }
 
-  void store(int64_t index, Range i, Range j, Strided sums) const {
+  // The bias, if there is one and it lies along the rows.
+  const float* row_bias() const { return is_transposed_ || bias_.empty() ? nullptr : bias_.data(); }
+
+  void store(int64_t index, Range i, Range j, Strided sums, bool has_bias = false) const {
     if (is_transposed_) {
       std::swap(i, j);
       sums = sums.transposed();
     }
     const int64_t width = call_.result(0).dims[2];
-    store_block(sums, i.size, j.size, bias_.empty() ? nullptr : &bias_[j.start], call_.result(0),
-                index * rows * columns + i.start * width + j.start, width);
+    store_block(sums, i.size, j.size, has_bias || bias_.empty() ? nullptr : &bias_[j.start],
+                call_.result(0), index * rows * columns + i.start * width + j.start, width);
   }
 
   int64_t batch;
@@ -80,9 +83,11 @@ void multiply_wide(const KernelCall& call, const Product& p) {
       return block_of(left, i, k, to, in_pairs);
     };
     const auto pack = [&](Range k, Range j, float* to) { pack_panels(right, k, j, to, in_pairs); };
-    const auto store = [&](Range i, Range j, Strided sums) { p.store(index, i, j, sums); };
+    const auto store = [&](Range i, Range j, Strided sums) {
+      p.store(index, i, j, sums, p.row_bias() != nullptr);
+    };
     multiply({std::cref(block), std::cref(pack), std::cref(store), kMostPanels, in_pairs,
-              p.result(index), p.columns, std::pair(left, right)},
+              p.result(index), p.columns, std::pair(left, right), p.row_bias()},
              rows, columns, p.depth);
   };
   // A thread that is alone takes all the strips at once, and fetches each during the one before.

@@ -1,5 +1,7 @@
 #include "cpu/microkernel.h"
 
+#include <bit>
+
 #include "cpu/threads.h"
 #include "cpu/vectors.h"
 
@@ -51,7 +53,7 @@ template <typename Terms, int kRows, int kVectors>
   const int64_t rows = std::min<int64_t>(kRows, block.rows - row);
   if (block.prefetches != nullptr) {
     const int64_t terms = block.prefetches->terms_per_line;
-    int64_t fetches = block.depth / terms;
+    int64_t fetches = block.depth >> std::countr_zero<uint64_t>(terms);
     const auto add_terms_fetching = [&](Lines lines) __attribute__((always_inline)) {
       const int64_t count = std::min(fetches, lines.size());
       fetches -= count;
@@ -65,21 +67,29 @@ template <typename Terms, int kRows, int kVectors>
       }
       return lines;
     };
-    add_terms_fetching(Lines({out, DType::kF32, block.sums_row, 1}, rows, kVectors * kLanes));
-    for (Lines& lines : block.prefetches->blocks) lines = add_terms_fetching(lines);
+    if (block.prefetches->includes_sums)
+      add_terms_fetching(Lines({out, DType::kF32, block.sums_row, 1}, rows, kVectors * kLanes));
+    for (Lines& lines : block.prefetches->blocks) {
+      if (lines.size() != 0 && fetches != 0) lines = add_terms_fetching(lines);
+    }
   }
   for (const float* end = block.right + column + block.depth * kPanel; right != end;
        right += kPanel)
     add_term(right);
+  const auto store = [&](const float* added, int64_t added_row) __attribute__((always_inline)) {
+    float* to = out;
 #pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
-    if (i == rows) break;
+    for (int i = 0; i < kRows; ++i, to += block.sums_row, added += added_row) {
+      if (i == rows) break;
+      asm("" : "+r"(to), "+r"(added));  // Else all the addresses are worked out ahead, and spilled.
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      Vector& sum = *reinterpret_cast<Vector*>(out + i * block.sums_row + j * kLanes);
-      sum = block.is_first ? sums[i][j] : sum + sums[i][j];
+      for (int j = 0; j < kVectors; ++j) {
+        *reinterpret_cast<Vector*>(to + j * kLanes) =
+            sums[i][j] + *reinterpret_cast<const Vector*>(added + j * kLanes);
+      }
     }
-  }
+  };
+  store(block.is_first ? block.bias + column : out, block.is_first ? 0 : block.sums_row);
 }
 
 template <typename Terms, int kRows>

@@ -42,9 +42,13 @@ class Lines {
 struct Prefetches {
   // The more urgent comes first.
   std::array<Lines, 2> blocks;
-  // An even number.
+  // A power of two, from 2 on.
   int64_t terms_per_line = 2;
+  // Whether a tile first fetches the place of its own sums.
+  bool includes_sums = false;
 };
+
+alignas(kLineBytes) inline constexpr std::array<float, kPanel> kNoBias{};
 
 // Sets some sums to a product, or adds to them. It spoils further columns, up to a multiple of 16.
 struct Block {
@@ -59,6 +63,8 @@ struct Block {
   Prefetches* prefetches = nullptr;
   // Each element of the operands is a pair of bfloat16. It needs has_bfloat16_pairs().
   bool in_pairs = false;
+  // What the first sums of every row are added to.
+  const float* bias = kNoBias.data();
 };
 void multiply_block(const Block& block);
 

@@ -76,6 +76,7 @@ void copy_panel_rows(Strided from, int64_t rows, float* to, int64_t to_row) {
       for (int64_t j = 0; j < kPanel; j += kLanes) {
         *reinterpret_cast<Vector*>(to + i * to_row + j) =
             *reinterpret_cast<const Vector*>(from.data + i * from.row + j);
+        if (j % 16 == 0) __builtin_prefetch(from.data + (i + 8) * from.row + j);
       }
     }
   });
