@@ -152,6 +152,57 @@ def test_attention_of_heads_that_lie_apart():
     check(cases, torch.float32)
 
 
+def test_causal_attention_at_each_edge_of_a_block():
+    def attend(*x):
+        return F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)
+
+    lengths = [(n, n) for n in (15, 16, 17, 49, 64, 65, 96, 113, 128, 209)]
+    lengths += [(100, 17), (130, 80), (33, 100)]
+    cases = [
+        (attend, torch.randn(2, 4, queries, 72), *torch.randn(2, 2, 2, keys, 72))
+        for queries, keys in lengths
+    ]
+    check(cases, torch.float32)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu(form):
+    def gelu(x):
+        return F.gelu(x, approximate=form)
+
+    x = torch.randn(5, 7, 33)
+    cases = [(gelu, x), (gelu, x.mT), (lambda x: gelu(x[1:, ::2]), x), (gelu, x[0, 0, 0])]
+    cases.append((lambda x: gelu(x).mT.contiguous() + gelu(x + 1).sum(), x))
+    check(cases, torch.float32)
+    assert gelu(torch.full((40,), torch.nan, device="xla")).isnan().all()
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_is_no_less_accurate_than_the_cpus(form):
+    powers = torch.logspace(-30, 12, 99)
+    x = torch.cat([torch.linspace(-9, 9, 200_001), powers, -powers])
+
+    def errors(device):
+        outcomes = []
+        for given in (x.to(device), x.double()):
+            given = given.clone().requires_grad_()
+            y = F.gelu(given, approximate=form)
+            slope = torch.autograd.grad(y, given, torch.ones_like(y))[0]
+            outcomes.append(torch.stack([y.cpu().double() / x.where(x != 0, 1), slope.cpu()]))
+        return (outcomes[0] - outcomes[1]).abs().amax(1)
+
+    assert (errors("xla") <= errors("cpu") + torch.finfo().eps).all()
+
+
+def test_sums_down_columns():
+    cases = [(lambda x: x.sum(0), torch.randn(shape)) for shape in ((1031, 77), (35, 9, 300))]
+    cases.append((lambda x: x.sum((0, 1), keepdim=True), torch.randn(9, 67, 130)))
+    cases.append((lambda x: x[1:].sum(0), torch.randn(200, 100)))
+    cases.append((lambda x: x.mT.sum(0), torch.randn(200, 100)))
+    cases.append((lambda x: x.sum(0), torch.full((300_000, 32), 0.1)))
+    check(cases, torch.float32)
+
+
 def test_ops_along_rows():
     x, affine = torch.randn(3, 5, 77) + 1, torch.randn(2, 77)
     cases = [(lambda x, *affine: F.layer_norm(x, [77], *affine), x, *affine)]
@@ -250,7 +301,7 @@ def test_sorting_is_stable(descending):
 
 @pytest.mark.compiled_only
 def test_all_these_hold_without_avx512():
-    command = ["-m", "pytest", "-q", "-k", "compile and not avx512 and not amx", __file__]
+    command = ["-m", "pytest", "-q", "-k", "(compile or gelu) and not avx512 and not amx", __file__]
     run_command([sys.executable, *command], {"ATEN_CPU_CAPABILITY": "avx2"})
 
 

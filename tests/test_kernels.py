@@ -80,6 +80,7 @@ KERNELS = (
     "max_pool",
     "unpool",
     "sum",
+    "column_sums",
     "maximum",
     *(
         f"{name}{end}"

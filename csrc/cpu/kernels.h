@@ -1,4 +1,4 @@
-// The tuned kernels. Each has a plain lowering too, which other targets use.
+// The tuned kernels. Each op has a plain lowering too, which other targets use.
 #pragma once
 
 #include "cpu/kernel.h"
@@ -10,6 +10,7 @@ extern const Kernel kAddRows;
 extern const Kernel kAtenMatmul;
 extern const Kernel kAttention;
 extern const Kernel kAttentionBackward;
+extern const Kernel kColumnSums;
 extern const Kernel kConcatenate;
 extern const Kernel kConvolution;
 extern const Kernel kConvolutionInputGradient;
@@ -17,6 +18,8 @@ extern const Kernel kConvolutionWeightGradient;
 extern const Kernel kDepthwiseConvolution;
 extern const Kernel kDepthwiseConvolutionInputGradient;
 extern const Kernel kDepthwiseConvolutionWeightGradient;
+extern const Kernel kGelu;
+extern const Kernel kGeluBackward;
 extern const Kernel kGradientSums;
 extern const Kernel kGroupedConvolution;
 extern const Kernel kGroupedConvolutionInputGradient;
@@ -41,6 +44,11 @@ extern const Kernel kUnpool;
 
 // With fewer rows, columns or queries, a product is nearly one with a vector.
 constexpr int64_t kSmallestWideSide = 4;
+
+// Else ATen's sum is as quick, or the sums would not stay in the cache.
+constexpr bool suits_column_sums(int64_t rows, int64_t columns) {
+  return rows >= 32 && columns >= 16 && columns <= int64_t{1} << 15;
+}
 
 // The most taps times pixels for which a convolution keeps a table of the padding.
 constexpr int64_t kLargestPaddingTable = int64_t{1} << 20;

@@ -4,10 +4,10 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/column_sums.h"
 #include "cpu/kernels.h"
 #include "cpu/loops.h"
 #include "cpu/threads.h"
-#include "cpu/vectors.h"
 
 namespace torch_pjrt::cpu {
 namespace {
@@ -186,36 +186,6 @@ TORCH_PJRT_WIDELY_VECTORIZED void find_gradient_sums(const KernelCall& call, Ran
   }
 }
 
-// With one place, as where the channels lie last, threads share the samples. `term` gets an
-// element's position and its channel.
-template <typename Term>
-std::vector<double> sum_down_columns(const KernelCall& call, const Term& term) {
-  const int64_t rows = call.operand(0).dims[0];
-  const int64_t width = call.operand(0).dims[1];
-  const int64_t shares = threads_for(call, rows * width * kElementCost);
-  const int64_t apart = width + 16;  // So that no two threads write to one cache line.
-  std::vector<double> sums(shares * apart);
-  for_each_task(call, shares, shares, [&](int64_t share) {
-    with_widest_vectors(
-        [=, total = &sums[share * apart], own = Range::part(share, shares, rows)]<int> {
-          int64_t at = own.start * width;
-          for (; at + 4 * width <= own.end() * width; at += 4 * width) {
-#pragma omp simd
-            for (int64_t j = 0; j < width; ++j) {
-              total[j] += (term(at + j, j) + term(at + width + j, j)) +
-                          (term(at + 2 * width + j, j) + term(at + 3 * width + j, j));
-            }
-          }
-          for (; at < own.end() * width; at += width) {
-            for (int64_t j = 0; j < width; ++j) total[j] += term(at + j, j);
-          }
-        });
-  });
-  for (int64_t i = apart; i < shares * apart; ++i) sums[i % apart] += sums[i];
-  sums.resize(width);
-  return sums;
-}
-
 template <void (*kWork)(const KernelCall&, Range)>
 void for_each_channel(const KernelCall& call) {
   const std::span<const int64_t> dims = call.operand(0).dims;
@@ -227,22 +197,25 @@ void moments(const KernelCall& call) {
   if (dims[2] != 1 || dims[0] < dims[1]) return for_each_channel<find_moments>(call);
   const float* const x = floats(call.operand(0));
   std::vector<double> means =
-      sum_down_columns(call, [x](int64_t i, int64_t) -> double { return x[i]; });
+      sum_down_columns(call, dims[0], dims[1], [x](int64_t i, int64_t) -> double { return x[i]; });
   for (double& mean : means) mean /= static_cast<double>(dims[0]);
   const std::vector<double> squares = sum_down_columns(
-      call, [x, mean = means.data()](int64_t i, int64_t j) { return squared(x[i] - mean[j]); });
+      call, dims[0], dims[1],
+      [x, mean = means.data()](int64_t i, int64_t j) { return squared(x[i] - mean[j]); });
   for (int64_t j = 0; j < dims[1]; ++j) store_moments(call, j, means[j], squares[j]);
 }
 
 void gradient_sums(const KernelCall& call) {
-  if (call.operand(0).dims[2] != 1) return for_each_channel<find_gradient_sums>(call);
+  const std::span<const int64_t> dims = call.operand(0).dims;
+  if (dims[2] != 1) return for_each_channel<find_gradient_sums>(call);
   const float* const grad = floats(call.operand(0));
   const float* const x = floats(call.operand(1));
   const float* const mean = floats(call.operand(2));
-  std::ranges::copy(sum_down_columns(call, [=](int64_t i, int64_t) -> double { return grad[i]; }),
+  std::ranges::copy(sum_down_columns(call, dims[0], dims[1],
+                                     [=](int64_t i, int64_t) -> double { return grad[i]; }),
                     floats(call.result(0)));
   std::ranges::copy(
-      sum_down_columns(call,
+      sum_down_columns(call, dims[0], dims[1],
                        [=](int64_t i, int64_t j) -> double { return grad[i] * (x[i] - mean[j]); }),
       floats(call.result(1)));
 }

@@ -49,8 +49,8 @@ void register_each(const pjrt::Client& client) {
 }  // namespace
 
 void register_kernels(const pjrt::Client& client) {
-  register_each<kAdam, kAddRows, kAtenMatmul, kAttention, kAttentionBackward, kConcatenate,
-                kConvolution, kConvolutionInputGradient, kConvolutionWeightGradient,
+  register_each<kAdam, kAddRows, kAtenMatmul, kAttention, kAttentionBackward, kColumnSums,
+                kConcatenate, kConvolution, kConvolutionInputGradient, kConvolutionWeightGradient,
                 kDepthwiseConvolution, kDepthwiseConvolutionInputGradient,
                 kDepthwiseConvolutionWeightGradient, kGradientSums, kGroupedConvolution,
                 kGroupedConvolutionInputGradient, kGroupedConvolutionWeightGradient, kLayerNorm,

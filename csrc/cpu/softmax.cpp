@@ -16,9 +16,8 @@ TORCH_PJRT_WIDELY_VECTORIZED void softmax_rows(const KernelCall& call, Range row
     float largest = -HUGE_VALF;  // A NaN is passed over here, and spoils the sum.
 #pragma omp simd reduction(max : largest)
     for (int64_t i = 0; i < width; ++i) largest = x[i] > largest ? x[i] : largest;
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) y[i] = exponential(x[i] - largest);
-    const auto sum = static_cast<float>(sum_over(width, [&](int64_t i) { return y[i]; }));
+    const auto sum = static_cast<float>(
+        sum_over(width, [&](int64_t i) { return y[i] = exponential(x[i] - largest); }));
     const float correction = is_logarithm ? std::log(sum) : 1 / sum;
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i)

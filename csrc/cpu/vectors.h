@@ -1,6 +1,7 @@
 // Code that is written once over a type of vector, and runs with the widest that the CPU has.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 
@@ -30,6 +31,23 @@ inline float sum_of_lanes(const Eight& x) {
 inline float sum_of_lanes(const Sixteen& x) {
   return sum_of_lanes(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7) +
                       __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15));
+}
+
+// Gives each lane the entry at its own index.
+template <int kLanes>
+void look_up(const std::array<float, 16>& table, const typename VectorOf<kLanes>::Words& indices,
+             typename VectorOf<kLanes>::Type& entries) {
+#ifdef __clang__
+  for (int i = 0; i < kLanes; ++i) entries[i] = table[indices[i]];
+#else
+  using Vector = VectorOf<kLanes>::Type;
+  const Vector* const parts = reinterpret_cast<const Vector*>(table.data());
+  if constexpr (kLanes == 16) {
+    entries = __builtin_shuffle(parts[0], indices);
+  } else {
+    entries = __builtin_shuffle(parts[0], parts[1], indices);
+  }
+#endif
 }
 
 #ifdef __x86_64__

@@ -1,4 +1,4 @@
-// Layer norm, softmax and sorting by the tuned kernels, where those are quicker than ATen's.
+// Ops along rows and columns, and GELU, where the tuned kernels are quicker than ATen's.
 #include <ATen/ATen.h>
 
 #include <bit>
@@ -86,6 +86,40 @@ bool softmax_backward(const OwnCall& call) {
   return true;
 }
 
+bool sum(const OwnCall& call) {
+  const c10::IValue* const given = call.find("dim");
+  if (given == nullptr || !given->isIntList()) return false;
+  const Tensor& x = call.tensor(0);
+  const Dims axes = given->toIntVector();
+  if (axes.empty() || std::ssize(axes) >= x.dim() || axes != range(0, std::ssize(axes)))
+    return false;
+  const int64_t columns = c10::multiply_integers(x.sizes().slice(axes.size()));
+  const Rows rows(call, columns);
+  if (!rows.suit_kernels() || !cpu::suits_column_sums(x.numel() / columns, columns)) return false;
+  run_kernel(cpu::kColumnSums, rows.whole(x), rows.row(call.result(0)), {});
+  return true;
+}
+
+// With `kBackward`, the output's gradient comes first.
+template <bool kBackward>
+bool gelu(const OwnCall& call) {
+  const ir::Evaluation& evaluation = call.evaluation;
+  const auto lies_like_result = [&](const ir::Geometry& operand) {
+    return operand.lies_like(evaluation.result_geometries[0]);
+  };
+  if (!suits_float32_kernels(call) ||
+      !std::ranges::all_of(evaluation.operand_geometries, lies_like_result)) {
+    return false;
+  }
+  const std::array count = {call.tensor(0).numel()};
+  const auto flat = [&](const Tensor& x) { return cpu::Array{x.data_ptr(), DType::kF32, count}; };
+  c10::SmallVector<cpu::Array, 2> operands = {flat(call.tensor(0))};
+  if (kBackward) operands.push_back(flat(call.tensor(1)));
+  run_kernel(kBackward ? cpu::kGeluBackward : cpu::kGelu, operands, flat(call.result(0)),
+             {call.find("approximate")->toStringView() == "tanh" ? 1 : 0});
+  return true;
+}
+
 bool sort(const OwnCall& call) {
   constexpr int64_t kShortestRow = 256;
   const Tensor& self = call.tensor(0);
@@ -114,6 +148,9 @@ void add_other_tuned_kernels(OwnKernels& kernels) {
   kernels["aten::_log_softmax"] = softmax<true>;
   kernels["aten::_softmax_backward_data"] = softmax_backward<false>;
   kernels["aten::_log_softmax_backward_data"] = softmax_backward<true>;
+  kernels["aten::sum"] = sum;
+  kernels["aten::gelu"] = gelu<false>;
+  kernels["aten::gelu_backward"] = gelu<true>;
   kernels["aten::sort"] = sort;
 }
 

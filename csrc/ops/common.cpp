@@ -129,7 +129,17 @@ Op transposed(Op matrices) {
   return transpose(matrices, joined(range(0, first), {first + 1, first}));
 }
 
-Op sum_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_sum, cpu::kSum, x, axes); }
+Op sum_of(Op x, const Dims& axes) {
+  const Dims kept = pick(x.dims(), other_axes(x.rank(), axes));
+  const int64_t rows = product(pick(x.dims(), axes));
+  const int64_t columns = product(kept);
+  if (is_for_kernels(x) && x.numel() >= kSmallestTunedReduction &&
+      axes == range(0, std::ssize(axes)) && cpu::suits_column_sums(rows, columns)) {
+    const Op matrix = reshape(x, {rows, columns});
+    return reshape(cpu::kColumnSums.lower({matrix}, {}, {{DType::kF32, {columns}}})[0], kept);
+  }
+  return tuned_or(hlo::reduce_sum, cpu::kSum, x, axes);
+}
 
 Op max_of(Op x, const Dims& axes) { return tuned_or(hlo::reduce_max, cpu::kMaximum, x, axes); }
 

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <numbers>
 #include <random>
 
 #include "cpu/elements.h"
@@ -180,6 +181,11 @@ void test_rows(const Draw& up_to) {
   expect_all(run_on_ones(kLayerNormBackward, {all, all, row, column, column}, {all, row, row}), 0);
   expect_all(run_on_ones(kMoments, {cube}, {row, row, row}, {one}), 1);
   expect_all(run_on_ones(kGradientSums, {cube, cube, row}, {row, row}), cube[0] * cube[2]);
+  expect_all(run_on_ones(kColumnSums, {all}, {row}), column[0]);
+  const double share = std::erfc(-1 / std::numbers::sqrt2) / 2;
+  expect_all(run_on_ones(kGelu, {row}, {row}, {0}), share);
+  expect_all(run_on_ones(kGeluBackward, {row, row}, {row}, {0}),
+             share + 1 / std::sqrt(2 * std::numbers::pi * std::numbers::e));
   expect_total(run_on_ones(kScan, {cube}, {cube}, {0}), product(cube) * (row[0] + 1) / 2);
   const Dims pair = {2, row[0]};
   expect_total(run_on_ones(kAddRows, {pair, pair, column, column, column}, {pair}),

@@ -7,7 +7,7 @@ from support.native import run_native
 
 HERE = Path(__file__).parent
 IR = ["base/*", "hlo/*", "ir/*", "pjrt/b*", "pjrt/*memory"]
-KERNELS = ["kernel", "*attention", "con*", "depthwise", "gemm", "mat*", "microkernel"]
+KERNELS = ["kernel", "*attention", "co*", "depthwise", "ge*", "mat*", "microkernel"]
 KERNELS += [
     "normalization",
     "packing",
