@@ -166,13 +166,15 @@ Communicator::Communicator(const transport::Membership& membership,
       serial_(++communicators_made) {
   watch_for_forks();  // A child that closed the group would close it for this process too.
   compile::on_compiling = [](bool now) { engine_of(current_device).set_compiling(now); };
+  // Asking whether ranks of other hosts are alive takes a connection to each.
+  const auto usual_end = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   transport::Rendezvous watchful = rendezvous;
   watchful.check_interrupt = [&] {
     rendezvous.check_interrupt();
     if (const int failed = failed_device; failed >= 0) {
       throw transport::Error(str_cat("rank ", failed, " failed before a group could be formed"));
     }
-    group_.engine.check_alive(membership.members);
+    if (std::chrono::steady_clock::now() > usual_end) group_.engine.check_alive(membership.members);
   };
   transport::Connections connections = connect(membership, watchful);
   local_size_ = std::ssize(connections.hosts.ranks_beside(membership.rank));

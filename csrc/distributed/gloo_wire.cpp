@@ -6,6 +6,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <array>
 #include <future>
 #include <mutex>
 #include <set>
@@ -18,6 +19,7 @@ namespace {
 using Work = c10::intrusive_ptr<c10d::Work>;
 
 constexpr std::chrono::years kForever{10};
+constexpr int kTag = 0;
 
 std::vector<at::Tensor> as_tensors(std::span<const std::byte> bytes, DType dtype = DType::kU8) {
   return {at::from_blob(const_cast<std::byte*>(bytes.data()), {std::ssize(bytes) / size_of(dtype)},
@@ -28,27 +30,36 @@ std::vector<at::Tensor> as_tensors(std::span<const std::byte> bytes, DType dtype
 
 class GlooWire final : public transport::Wire {
  public:
-  explicit GlooWire(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+  // Gloo connects two hosts when both first use each other, and blocks until then. With all taking
+  // their partners in ascending order, none waits for ever.
+  explicit GlooWire(c10::intrusive_ptr<c10d::Backend> gloo)
+      : gloo_(std::move(gloo)),
+        partners_(transport::partners_of(gloo_->getRank(), gloo_->getSize())) {
+    std::array<std::byte, 2> bytes{};
+    std::vector ours = as_tensors({&bytes[0], 1});
+    std::vector theirs = as_tensors({&bytes[1], 1});
+    for (int64_t partner : partners_) {
+      const Work sent = gloo_->send(ours, static_cast<int>(partner), kTag);
+      gloo_->recv(theirs, static_cast<int>(partner), kTag)->wait();
+      sent->wait();
+    }
+  }
 
   ~GlooWire() override {
     if (is_stuck_) gloo_.release();  // Its destructor would wait for the thread that is stuck.
   }
 
-  Pending send(int64_t peer, int tag, std::span<const std::byte> bytes) override {
+  Pending send(int64_t partner, std::span<const std::byte> bytes) override {
     std::vector tensors = as_tensors(bytes);
-    return std::make_unique<Tracked>(*this, gloo_->send(tensors, static_cast<int>(peer), tag),
-                                     peer);
+    return std::make_unique<Tracked>(*this, gloo_->send(tensors, static_cast<int>(partner), kTag));
   }
 
-  Pending receive(int64_t peer, int tag, std::span<std::byte> space) override {
+  Pending receive(int64_t partner, std::span<std::byte> space) override {
     std::vector tensors = as_tensors(space);
-    return std::make_unique<Tracked>(*this,
-                                     peer == kAnyPeer
-                                         ? gloo_->recvAnysource(tensors, tag)
-                                         : gloo_->recv(tensors, static_cast<int>(peer), tag),
-                                     peer);
+    return std::make_unique<Tracked>(*this, gloo_->recv(tensors, static_cast<int>(partner), kTag));
   }
 
+  // Its ring and its binomial tree use only partners.
   bool can_sum(DType dtype) const override {
     return dtype == DType::kF32 || dtype == DType::kF64 || dtype == DType::kI32 ||
            dtype == DType::kI64;
@@ -69,10 +80,10 @@ class GlooWire final : public transport::Wire {
     constexpr int kUnusedTag = 1 << 20;
     std::byte space{};
     std::vector tensors = as_tensors({&space, 1});
-    for (int peer = 0; peer < gloo_->getSize(); ++peer) {
-      if (peer == gloo_->getRank()) continue;
+    for (int64_t partner : partners_) {
       try {
-        gloo_->recv(tensors, peer, kUnusedTag)->wait(std::chrono::milliseconds(1));
+        gloo_->recv(tensors, static_cast<int>(partner), kUnusedTag)
+            ->wait(std::chrono::milliseconds(1));
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as it should.
       }
     }
@@ -84,8 +95,7 @@ class GlooWire final : public transport::Wire {
  private:
   class Tracked final : public Transfer {
    public:
-    Tracked(GlooWire& wire, Work work, int64_t peer)
-        : wire_(wire), work_(std::move(work)), peer_(peer) {
+    Tracked(GlooWire& wire, Work work) : wire_(wire), work_(std::move(work)) {
       std::scoped_lock lock(wire_.mutex_);
       if (wire_.is_cut_) throw_cut();
       wire_.transfers_.insert(work_.get());
@@ -96,15 +106,13 @@ class GlooWire final : public transport::Wire {
       wire_.transfers_.erase(work_.get());
     }
 
-    int64_t wait() override {
+    void wait() override {
       if (!work_->wait(kForever)) throw_cut();
-      return peer_ == kAnyPeer ? work_->sourceRank() : peer_;
     }
 
    private:
     GlooWire& wire_;
     Work work_;
-    int64_t peer_;
   };
 
   // A collective cannot be aborted. One that outlasts a cut by this long waits for a transfer that
@@ -123,6 +131,7 @@ class GlooWire final : public transport::Wire {
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  Dims partners_;
   std::mutex mutex_;
   std::set<c10d::Work*> transfers_;
   std::atomic<bool> is_cut_ = false;

@@ -199,10 +199,11 @@ void Engine::check_alive(const Dims& ranks) {
   // All are named, since one may have left only because another died.
   std::string gone;
   for (const auto& [id, group] : groups_) {
-    for (int64_t rank : group->membership.name == kDefaultGroup ? ranks : Dims()) {
-      if (rank < std::ssize(group->peers.links) && group->has_left(rank))
-        gone += str_cat(gone.empty() ? "rank " : " and rank ", rank);
-    }
+    if (group->membership.name != kDefaultGroup) continue;
+    Dims known = ranks;
+    std::erase_if(known, [&](int64_t rank) { return rank >= std::ssize(group->peers.links); });
+    for (int64_t rank : group->departed(known))
+      gone += str_cat(gone.empty() ? "rank " : " and rank ", rank);
   }
   if (!gone.empty()) throw Error(gone + " died or left before the group could be formed");
 }

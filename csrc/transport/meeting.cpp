@@ -2,15 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 namespace torch_pjrt::transport {
 namespace {
 
-constexpr int kMeetingTag = 0;
-// Both are for all the other hosts together.
+// For all the other hosts together.
 constexpr size_t kPayloadBytes = size_t{64} << 10;
 constexpr int64_t kChunkBytes = int64_t{2} << 20;
-constexpr int64_t kSmallestChunkBytes = int64_t{64} << 10;
 
 using Transfers = std::vector<Wire::Pending>;
 
@@ -40,33 +39,55 @@ Meeting::Meeting(Wire& wire, const Call& call, const Hosts& hosts, uint64_t bala
       call_(call),
       hosts_(hosts),
       host_(hosts.host_of[call.rank]),
-      others_(other_axes(hosts.count(), {host_})),
       balance_(balance),
-      frame_units_(1 + kPayloadBytes / others_.size() / kUnit),
-      frames_(std::make_unique_for_overwrite<Signature[]>(hosts.count() * frame_units_)) {}
+      most_payload_bytes_(kPayloadBytes / (hosts.count() - 1)),
+      greetings_(hosts.count()) {}
 
-std::span<Signature> Meeting::frame_of(int64_t host) const {
-  return {frames_.get() + host * frame_units_, frame_units_};
+int64_t Meeting::host_ahead(int64_t distance) const {
+  return (host_ + hosts_.count() + distance) % hosts_.count();
+}
+
+Pieces Meeting::pieces_ahead(const Pieces& pieces, int64_t nearest, int64_t end) const {
+  Pieces chosen = pieces;
+  std::erase_if(chosen, [&](const Piece& piece) {
+    const int64_t distance = (piece.host - host_ + hosts_.count()) % hosts_.count();
+    return distance < nearest || distance >= end;
+  });
+  return chosen;
 }
 
 std::byte* Meeting::payload_of(int64_t host) const {
-  return std::as_writable_bytes(frame_of(host)).data() + sizeof(Signature);
+  return reinterpret_cast<std::byte*>(greetings_[host] + 1);
 }
 
 void Meeting::greet(std::span<const std::byte> payload) {
-  Signature& ours = frame_of(host_)[0] = call_.signature;
-  ours.balance = balance_;
+  const auto units_for = [](size_t bytes) {
+    return 1 + (bytes + sizeof(Greeting) - 1) / sizeof(Greeting);
+  };
+  const int64_t hosts = hosts_.count();
+  const size_t units = hosts * units_for(most_payload_bytes_);
+  room_ = std::make_unique_for_overwrite<Greeting[]>(units);
+  Greeting& ours = room_[0] = {call_.signature, payload.size()};
+  ours.signature.balance = balance_;
+  greetings_[host_] = &ours;
   std::ranges::copy(payload, payload_of(host_));
-  const auto sent = std::as_bytes(frame_of(host_)).first(sizeof(Signature) + payload.size());
-  Transfers transfers;
-  for (int64_t host : others_) {
-    transfers.push_back(wire_.receive(host, kMeetingTag, std::as_writable_bytes(frame_of(host))));
-    transfers.push_back(wire_.send(host, kMeetingTag, sent));
+  const auto end_of_first = [&](int64_t count) {
+    Greeting* const last = greetings_[host_ahead(count - 1)];
+    return last + units_for(last->payload_bytes);
+  };
+  for (int64_t known = 1; known < hosts; known *= 2) {
+    const int64_t count = std::min(known, hosts - known);
+    const std::span space(end_of_first(known), room_.get() + units);
+    Transfers transfers;
+    transfers.push_back(wire_.receive(host_ahead(known), std::as_writable_bytes(space)));
+    transfers.push_back(
+        wire_.send(host_ahead(-known), std::as_bytes(std::span(&ours, end_of_first(count)))));
+    wait_for_all(transfers);
+    for (int64_t i = known; i < known + count; ++i) greetings_[host_ahead(i)] = end_of_first(i);
   }
-  wait_for_all(transfers);
-  for (int64_t host : others_) {
-    call_.check(ours, hosts_.ranks[host][0], frame_of(host)[0]);
-    remote_balance_ += frame_of(host)[0].balance;
+  for (int64_t host : other_axes(hosts, {host_})) {
+    call_.check(ours.signature, hosts_.ranks[host][0], greetings_[host]->signature);
+    remote_balance_ += greetings_[host]->signature.balance;
   }
 }
 
@@ -140,58 +161,60 @@ void Meeting::reduce_payloads(const Reducer& reducer, const Piece& piece,
   reducer.finish(sources, piece.count, sources[host_], results);
 }
 
-// One chunk arrives from every host while the one before is reduced.
+// In each round a host hands on its sums for the further half of the hosts that it still has, and
+// gets others for the nearer half. One chunk arrives while the one before is reduced.
 void Meeting::reduce_pieces(const Reducer& reducer, const std::byte* partial, const Pieces& pieces,
                             std::byte* results) {
   const DType dtype = reducer.partial_dtype();
-  const int64_t longest =
-      std::max(kChunkBytes / std::ssize(others_), kSmallestChunkBytes) / size_of(dtype);
-  const int64_t stride = std::min(longest, call_.signature.elements) * size_of(dtype);
-  const auto room = std::make_unique_for_overwrite<std::byte[]>(2 * others_.size() * stride);
-  const auto place_of = [&](size_t chunk, size_t other) {
-    return room.get() + (chunk % 2 * others_.size() + other) * stride;
-  };
-  Pieces own;
-  Transfers sends;
-  for (const Piece& chunk : in_chunks(pieces, longest)) {
-    if (chunk.host == host_) {
-      own.push_back(chunk);
-    } else {
-      sends.push_back(wire_.send(chunk.host, kMeetingTag, bytes_of(chunk, dtype, partial)));
+  const Pieces chunks = in_chunks(pieces, kChunkBytes / size_of(dtype));
+  const int64_t bytes = call_.signature.elements * size_of(dtype);
+  const int64_t stride = std::min(kChunkBytes, bytes);
+  const auto room = std::make_unique_for_overwrite<std::byte[]>(2 * stride);
+  const auto sums = std::make_unique_for_overwrite<std::byte[]>(hosts_.count() > 2 ? bytes : 0);
+  // Where this host's latest sums for each host are.
+  std::vector<const std::byte*> latest(hosts_.count(), partial);
+  auto half = static_cast<int64_t>(std::bit_floor<uint64_t>(hosts_.count() - 1));
+  for (int64_t held = hosts_.count(); held > 1; held = half, half /= 2) {
+    Transfers sends;
+    for (const Piece& chunk : pieces_ahead(chunks, half, held))
+      sends.push_back(wire_.send(host_ahead(half), bytes_of(chunk, dtype, latest[chunk.host])));
+    const Pieces due = pieces_ahead(chunks, 0, held - half);
+    std::array<Wire::Pending, 2> receives;
+    const auto place_of = [&](size_t i) { return room.get() + i % 2 * stride; };
+    const auto ask_for = [&](size_t i) {
+      if (i >= due.size()) return;
+      const std::span place(place_of(i), due[i].count * size_of(dtype));
+      receives[i % 2] = wire_.receive(host_ahead(-half), place);
+    };
+    ask_for(0);
+    for (size_t i = 0; i < due.size(); ++i) {
+      ask_for(i + 1);
+      receives[i % 2]->wait();
+      const std::array<const std::byte*, 2> sources = {
+          bytes_of(due[i], dtype, latest[due[i].host]).data(), place_of(i)};
+      if (half > 1) {
+        reduce(reducer.partial_reduction(), dtype, sources, bytes_of(due[i], dtype, sums.get()));
+      } else {
+        reducer.finish(sources, due[i].count, place_of(i), results);
+        results += due[i].count * size_of(call_.collective.dtype);
+      }
     }
+    for (int64_t distance = 0; distance < held - half; ++distance)
+      latest[host_ahead(distance)] = sums.get();
+    wait_for_all(sends);
   }
-  std::array<Transfers, 2> receives;
-  const auto ask_for = [&](size_t chunk) {
-    for (size_t other = 0; chunk < own.size() && other < others_.size(); ++other) {
-      const std::span place(place_of(chunk, other), own[chunk].count * size_of(dtype));
-      receives[chunk % 2].push_back(wire_.receive(others_[other], kMeetingTag, place));
-    }
-  };
-  ask_for(0);
-  for (size_t chunk = 0; chunk < own.size(); ++chunk) {
-    ask_for(chunk + 1);
-    wait_for_all(receives[chunk % 2]);
-    std::vector<const std::byte*> sources;
-    for (size_t other = 0; other < others_.size(); ++other)
-      sources.push_back(place_of(chunk, other));
-    sources.insert(sources.begin() + host_, bytes_of(own[chunk], dtype, partial).data());
-    reducer.finish(sources, own[chunk].count, place_of(chunk, 0), results);
-    results += own[chunk].count * size_of(call_.collective.dtype);
-  }
-  wait_for_all(sends);
 }
 
 void Meeting::spread_pieces(DType dtype, const Pieces& pieces, std::byte* array) {
-  Transfers transfers;
-  for (const Piece& piece : pieces) {
-    if (piece.host != host_)
-      transfers.push_back(wire_.receive(piece.host, kMeetingTag, bytes_of(piece, dtype, array)));
+  for (int64_t known = 1; known < hosts_.count(); known *= 2) {
+    const int64_t count = std::min(known, hosts_.count() - known);
+    Transfers transfers;
+    for (const Piece& piece : pieces_ahead(pieces, known, known + count))
+      transfers.push_back(wire_.receive(host_ahead(known), bytes_of(piece, dtype, array)));
+    for (const Piece& piece : pieces_ahead(pieces, 0, count))
+      transfers.push_back(wire_.send(host_ahead(-known), bytes_of(piece, dtype, array)));
+    wait_for_all(transfers);
   }
-  for (const Piece& piece : pieces) {
-    for (int64_t host : piece.host == host_ ? others_ : Dims())
-      transfers.push_back(wire_.send(host, kMeetingTag, bytes_of(piece, dtype, array)));
-  }
-  wait_for_all(transfers);
 }
 
 }  // namespace torch_pjrt::transport

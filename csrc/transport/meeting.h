@@ -1,8 +1,9 @@
 // A leader's part in one collective between hosts. Every call blocks, and one is made per meeting.
 //
-// The leaders first send each other their signatures, and a small array rides along. A large sum
-// or broadcast is then the wire's own. The rest go in and out of the caller's arrays, piece by
-// piece: the wire's forms of them copy the whole array, or treat NaN and half types otherwise.
+// The leaders first pass round their signatures, and a small array rides along. A large sum or
+// broadcast is then the wire's own. The rest go in and out of the caller's arrays, piece by piece:
+// the wire's forms of them copy the whole array, or treat NaN and half types otherwise. These take
+// a round for each power of two, as in Bruck's algorithm, and so need only the wire's partners.
 #pragma once
 
 #include "transport/hosts.h"
@@ -38,8 +39,16 @@ class Meeting {
   uint64_t remote_balance() const { return remote_balance_; }
 
  private:
-  bool rides_along(size_t bytes) const { return bytes <= (frame_units_ - 1) * kUnit; }
-  std::span<Signature> frame_of(int64_t host) const;
+  // A host's payload follows it.
+  struct Greeting {
+    Signature signature;
+    size_t payload_bytes;
+  };
+
+  bool rides_along(size_t bytes) const { return bytes <= most_payload_bytes_; }
+  int64_t host_ahead(int64_t distance) const;
+  // Of the hosts that are so far ahead of this one, from `nearest` to before `end`.
+  Pieces pieces_ahead(const Pieces& pieces, int64_t nearest, int64_t end) const;
   std::byte* payload_of(int64_t host) const;
   void reduce_payloads(const Reducer& reducer, const Piece& piece, std::byte* results) const;
   void reduce_pieces(const Reducer& reducer, const std::byte* partial, const Pieces& pieces,
@@ -50,12 +59,12 @@ class Meeting {
   const Call& call_;
   const Hosts& hosts_;
   int64_t host_;
-  Dims others_;
   uint64_t balance_;
   uint64_t remote_balance_ = 0;
-  // For each host: a signature, and room for a payload.
-  size_t frame_units_;
-  std::unique_ptr<Signature[]> frames_;
+  size_t most_payload_bytes_;
+  // Every host's greeting, from this one's on, and where each is.
+  std::unique_ptr<Greeting[]> room_;
+  std::vector<Greeting*> greetings_;
 };
 
 }  // namespace torch_pjrt::transport

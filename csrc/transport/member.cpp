@@ -26,13 +26,13 @@ constexpr Member::Duration kWaitForExplanation = 3s;
 Member::Member(Membership membership, Connections connections, const std::function<void()>& wake)
     : membership(std::move(membership)),
       peers{this->membership.rank, std::move(connections.hosts), std::move(connections.links)} {
-  if (connections.wire_of_all) {
+  if (connections.switchboard) {
     peers.messenger =
-        std::make_unique<Messenger>(std::move(connections.wire_of_all),
+        std::make_unique<Messenger>(std::move(connections.switchboard),
                                     other_axes(std::ssize(peers.links), {peers.rank}), wake);
   }
-  if (connections.wire_of_leaders)
-    peers.courier = std::make_unique<Courier>(std::move(connections.wire_of_leaders), wake);
+  if (connections.wire)
+    peers.courier = std::make_unique<Courier>(std::move(connections.wire), wake);
 }
 
 Member::~Member() {
@@ -126,10 +126,8 @@ std::optional<std::string> Member::obstacle(const Goal& goal, Duration stalled) 
   if (peers.messenger) {
     const std::optional<Messenger::Abort> abort = peers.messenger->heard_abort();
     if (abort && (breakage || abort->completed < goal.number())) return abort->reason;
-    Dims remote = needed;
-    std::erase_if(remote, [&](int64_t peer) { return !peers.is_remote(peer); });
     if (breakage || stalled >= kShortestProbePeriod)
-      peers.messenger->probe(remote,
+      peers.messenger->probe(peers.remote(needed),
                              std::clamp(stalled / 4, kShortestProbePeriod, kLongestProbePeriod));
   }
   const auto is_gone = [&](int64_t peer) {
@@ -147,10 +145,14 @@ std::optional<std::string> Member::obstacle(const Goal& goal, Duration stalled) 
   return std::nullopt;
 }
 
-bool Member::has_left(int64_t peer) {
-  if (!peers.is_remote(peer)) return peer != peers.rank && peers.links[peer]->check_peer_left();
-  peers.messenger->probe({peer}, kShortestProbePeriod);
-  return peers.messenger->is_gone(peer, Goal::kMessage, {});
+Dims Member::departed(const Dims& among) {
+  if (peers.messenger) peers.messenger->probe(peers.remote(among), kShortestProbePeriod);
+  Dims gone = among;
+  std::erase_if(gone, [&](int64_t peer) {
+    if (peers.is_remote(peer)) return !peers.messenger->is_gone(peer, Goal::kMessage, {});
+    return peer == peers.rank || !peers.links[peer]->check_peer_left();
+  });
+  return gone;
 }
 
 std::optional<std::string> Member::heard_abort() const {
@@ -229,11 +231,7 @@ void Member::check() const {
 }
 
 void Member::leave() {
-  if (peers.courier && !failure_) {
-    Dims leaders = peers.hosts.leaders();
-    std::erase(leaders, peers.rank);
-    peers.messenger->say_goodbye(leaders, completed_);
-  }
+  if (peers.courier && !failure_) peers.messenger->say_goodbye(peers.partners(), completed_);
   if (peers.messenger) peers.messenger->stop();
   if (peers.courier) peers.courier->stop();
   for (const auto& link : peers.links) {

@@ -30,7 +30,7 @@ struct Goal {
 class Member {
  public:
   using Duration = std::chrono::steady_clock::duration;
-  using Roll = std::map<int64_t, Messenger::Status>;
+  using Roll = std::map<int64_t, RankStatus>;
 
   // `wake` is called on other threads, when something has come from another host.
   Member(Membership membership, Connections connections, const std::function<void()>& wake);
@@ -54,7 +54,8 @@ class Member {
   // Why the goal can never be reached, if so.
   std::optional<std::string> obstacle(const Goal& goal, Duration stalled);
   // Asks the kernel, and gives no time for what the peer sent last.
-  bool has_left(int64_t peer);
+  Dims departed(const Dims& among);
+  bool has_left(int64_t peer) { return !departed({peer}).empty(); }
   // The reason, if this rank has heard that the peer's group is aborted.
   std::optional<std::string> abort_of(int64_t peer) const;
   std::string timeout_message(const Goal& goal, const Roll& roll) const;
@@ -77,7 +78,7 @@ class Member {
   std::optional<std::string> heard_abort() const;
 
   std::deque<Operation> operations_;
-  Messenger::Status status_;
+  RankStatus status_;
   int64_t completed_ = 0;
   uint64_t moves_ = 0;
   std::optional<std::string> failure_;

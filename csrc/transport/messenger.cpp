@@ -1,119 +1,87 @@
 #include "transport/messenger.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
+
+#include "base/text.h"
 
 namespace torch_pjrt::transport {
 namespace {
 
-constexpr int kNoticeTag = 0;
-constexpr int kLargeMessageTag = 1;
-// A reason or a message up to this size travels with its notice.
-constexpr size_t kTextBytes = size_t{16} << 10;
 // With more than this waiting for the program, senders are kept waiting.
 constexpr size_t kMostArrivedBytes = size_t{1} << 30;
 constexpr std::chrono::seconds kPatience(1);
-
-size_t weight_of(const Envelope& envelope) { return sizeof(Envelope) + envelope.bytes(); }
+constexpr std::chrono::milliseconds kTimePerProbe(10);
 
 }  // namespace
 
-struct Messenger::Notice {
-  enum class Type : uint8_t { kMessage, kReceipt, kProbe, kQuestion, kAnswer, kAbort, kGoodbye };
-
-  Envelope envelope;
-  Type type;
-  Status status;
-  int64_t completed;
-  size_t text_bytes;
-};
-
-struct Messenger::Parcel {
-  int64_t peer;
-  size_t weight;
-  std::vector<std::byte> frame;
-  std::optional<Message> large;
-  std::vector<Wire::Pending> transfers;
-};
-
-Messenger::Messenger(std::shared_ptr<Wire> wire, Dims others, std::function<void()> wake)
-    : wire_(std::move(wire)),
-      others_(std::move(others)),
+Messenger::Messenger(std::unique_ptr<Switchboard> switchboard, Dims others,
+                     std::function<void()> wake)
+    : others_(std::move(others)),
       wake_(std::move(wake)),
-      receiver_(&Messenger::receive_all, this),
-      retirer_(&Messenger::retire_parcels, this) {}
+      bell_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {
+  thread_ = std::thread([this, own = std::move(switchboard)] {
+    pthread_setname_np(pthread_self(), "xla messenger");
+    try {
+      serve(*own);
+    } catch (const std::exception& error) {  // Out of memory or descriptors. Peers find it gone.
+      std::scoped_lock lock(mutex_);
+      if (!abort_) abort_ = {str_cat("the connections between hosts failed: ", error.what()), 0};
+    }
+  });
+}
 
-void Messenger::post(int64_t peer, const Notice& notice, std::span<const std::byte> text,
-                     std::optional<Message> large) {
-  if (is_stopping_) return;
-  const size_t weight = notice.type == Notice::Type::kMessage ? weight_of(notice.envelope) : 0;
-  const auto parcel = std::make_shared<Parcel>(
-      Parcel{peer, weight, std::vector<std::byte>(sizeof(Notice) + text.size()), std::move(large)});
-  Notice header = notice;
-  header.text_bytes = text.size();
-  std::memcpy(parcel->frame.data(), &header, sizeof(Notice));
-  std::ranges::copy(text, parcel->frame.begin() + sizeof(Notice));
+void Messenger::post(int64_t peer, Frame frame) {
+  if (stop_by_) return;
   Peer& state = peers_[peer];
-  state.unwritten_bytes += weight;
-  state.unconfirmed_bytes += weight;
-  try {
-    parcel->transfers.push_back(wire_->send(peer, kNoticeTag, parcel->frame));
-    if (parcel->large)
-      parcel->transfers.push_back(wire_->send(peer, kLargeMessageTag, parcel->large->rest()));
-  } catch (const std::exception&) {
-    if (!state.closed) state.closed = Clock::now();
-    return;
-  }
-  parcels_.push_back(parcel);
-  changed_.notify_all();
+  state.unconfirmed_bytes += frame.weight();
+  if (state.closed) return;
+  if (outbox_.empty()) eventfd_write(bell_.get(), 1);
+  outbox_.emplace_back(peer, std::move(frame));
 }
 
 void Messenger::send(int64_t peer, Message message) {
-  const Notice notice{message.envelope, Notice::Type::kMessage};
   std::scoped_lock lock(mutex_);
-  if (message.envelope.bytes() <= kTextBytes) return post(peer, notice, message.rest());
-  post(peer, notice, {}, std::move(message));
+  post(peer, {{Notice::Type::kMessage}, std::move(message)});
 }
 
 Dims Messenger::peers_behind(size_t allowed_bytes) const {
   std::scoped_lock lock(mutex_);
   Dims behind;
   for (const auto& [peer, state] : peers_) {
-    // A peer may end the moment it has a message, before its receipt has left.
-    if ((state.closed ? state.unwritten_bytes : state.unconfirmed_bytes) > allowed_bytes)
-      behind.push_back(peer);
+    if (state.unconfirmed_bytes > allowed_bytes) behind.push_back(peer);
   }
   return behind;
 }
 
 std::vector<std::pair<int64_t, Message>> Messenger::take_arrivals() {
   std::scoped_lock lock(mutex_);
-  if (std::exchange(arrived_bytes_, 0) > kMostArrivedBytes) changed_.notify_all();
+  if (std::exchange(arrived_bytes_, 0) > kMostArrivedBytes) eventfd_write(bell_.get(), 1);
   return std::exchange(arrivals_, {});
 }
 
-void Messenger::set_status(Status status) {
+void Messenger::set_status(RankStatus status) {
   std::scoped_lock lock(mutex_);
   status_ = status;
 }
 
-std::map<int64_t, Messenger::Status> Messenger::call_roll() {
+std::map<int64_t, RankStatus> Messenger::call_roll() {
   std::unique_lock lock(mutex_);
   answers_.clear();
-  for (int64_t peer : others_) post(peer, {.type = Notice::Type::kQuestion});
-  changed_.wait_for(lock, kPatience, [&] { return abort_ || answers_.size() == others_.size(); });
+  for (int64_t peer : others_) post(peer, {{Notice::Type::kProbe}});
+  answered_.wait_for(lock, kPatience, [&] { return abort_ || answers_.size() == others_.size(); });
   return answers_;
 }
 
 void Messenger::announce_abort(const Abort& abort) {
-  const auto reason = std::as_bytes(std::span(abort.reason));
   std::scoped_lock lock(mutex_);
   for (int64_t peer : others_) {
-    post(peer, {.type = Notice::Type::kAbort, .completed = abort.completed},
-         reason.first(std::min(reason.size(), kTextBytes)));
+    Message reason({.dtype = DType::kU8, .count = std::ssize(abort.reason)});
+    std::ranges::copy(std::as_bytes(std::span(abort.reason)), reason.data.get());
+    post(peer, {{.type = Notice::Type::kAbort, .completed = abort.completed}, std::move(reason)});
   }
 }
 
@@ -124,17 +92,18 @@ std::optional<Messenger::Abort> Messenger::heard_abort() const {
 
 void Messenger::say_goodbye(const Dims& peers, int64_t completed) {
   std::scoped_lock lock(mutex_);
-  for (int64_t peer : peers) post(peer, {.type = Notice::Type::kGoodbye, .completed = completed});
+  for (int64_t peer : peers) post(peer, {{.type = Notice::Type::kGoodbye, .completed = completed}});
 }
 
 void Messenger::probe(const Dims& peers, Clock::duration idle) {
   const Clock::time_point now = Clock::now();
+  idle = std::max<Clock::duration>(idle, kTimePerProbe * peers.size());
   std::scoped_lock lock(mutex_);
   for (int64_t peer : peers) {
     Peer& state = peers_[peer];
     if (state.closed || now - state.probed < idle) continue;
     state.probed = now;
-    post(peer, {.type = Notice::Type::kProbe});
+    post(peer, {{Notice::Type::kProbe}});
   }
 }
 
@@ -148,83 +117,50 @@ bool Messenger::is_gone(int64_t peer, int64_t collective, Clock::duration grace)
 
 void Messenger::stop() {
   std::unique_lock lock(mutex_);
-  if (std::exchange(is_stopping_, true)) return;
-  changed_.notify_all();
-  changed_.wait_for(lock, kPatience, [&] { return parcels_.empty(); });
+  if (stop_by_) return;
+  stop_by_ = Clock::now() + kPatience;
   lock.unlock();
-  wire_->cut();
-  receiver_.join();
-  retirer_.join();
+  eventfd_write(bell_.get(), 1);
+  thread_.join();
 }
 
-void Messenger::receive_all() {
-  pthread_setname_np(pthread_self(), "xla receiver");
-  std::vector<std::byte> frame(sizeof(Notice) + kTextBytes);
-  try {
-    while (true) {
-      const int64_t peer = wire_->receive(Wire::kAnyPeer, kNoticeTag, frame)->wait();
-      Notice notice{};
-      std::memcpy(&notice, frame.data(), sizeof(Notice));
-      const auto text = std::span(frame).subspan(sizeof(Notice), notice.text_bytes);
-      if (notice.type == Notice::Type::kMessage) {
-        accept_message(peer, notice.envelope, text);
-      } else {
-        accept_notice(peer, notice, text);
-      }
-      if (notice.type != Notice::Type::kProbe) wake_();
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The wire was cut, or a peer died while it was sending. Probes and the roll call find that.
-  }
-}
-
-void Messenger::accept_message(int64_t peer, const Envelope& envelope,
-                               std::span<const std::byte> text) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return arrived_bytes_ <= kMostArrivedBytes || is_stopping_; });
-  lock.unlock();
-  Message message(envelope);
-  std::ranges::copy(text, message.data.get());
-  if (envelope.bytes() > kTextBytes) wire_->receive(peer, kLargeMessageTag, message.rest())->wait();
-  lock.lock();
-  post(peer, {envelope, Notice::Type::kReceipt});
-  arrived_bytes_ += weight_of(envelope);
-  arrivals_.emplace_back(peer, std::move(message));
-}
-
-void Messenger::accept_notice(int64_t peer, const Notice& notice, std::span<const std::byte> text) {
-  using enum Notice::Type;
-  std::scoped_lock lock(mutex_);
-  if (notice.type == kReceipt) peers_[peer].unconfirmed_bytes -= weight_of(notice.envelope);
-  if (notice.type == kQuestion) post(peer, {.type = kAnswer, .status = status_});
-  if (notice.type == kAnswer) answers_[peer] = notice.status;
-  if (notice.type == kGoodbye) peers_[peer].completed = notice.completed;
-  if (notice.type == kAbort && !abort_)
-    abort_ = {{reinterpret_cast<const char*>(text.data()), text.size()}, notice.completed};
-  if (notice.type == kAnswer || notice.type == kAbort) changed_.notify_all();
-}
-
-void Messenger::retire_parcels() {
-  pthread_setname_np(pthread_self(), "xla sender");
-  std::unique_lock lock(mutex_);
+void Messenger::serve(Switchboard& switchboard) {
   while (true) {
-    changed_.wait(lock, [&] { return !parcels_.empty() || is_stopping_; });
-    if (parcels_.empty()) return;
-    const std::shared_ptr<Parcel> parcel = parcels_.front();
+    eventfd_t rings = 0;
+    eventfd_read(bell_.get(), &rings);
+    std::unique_lock lock(mutex_);
+    for (auto& [peer, frame] : std::exchange(outbox_, {})) switchboard.send(peer, std::move(frame));
+    const RankStatus status = status_;
+    const std::optional<Clock::time_point> stop_by = stop_by_;
     lock.unlock();
-    bool is_written = true;
-    try {
-      for (const Wire::Pending& transfer : parcel->transfers) transfer->wait();
-    } catch (const std::exception&) {
-      is_written = false;
-    }
+    Switchboard::News news = switchboard.advance(status);
     lock.lock();
-    Peer& state = peers_[parcel->peer];
-    if (is_written) state.unwritten_bytes -= parcel->weight;
-    if (!is_written && !state.closed) state.closed = Clock::now();
-    parcels_.pop_front();
-    if (is_stopping_) changed_.notify_all();
+    for (Frame& frame : news.frames) accept(std::move(frame));
+    for (int64_t peer : news.gone) peers_[peer].closed = peers_[peer].closed.value_or(Clock::now());
+    const bool has_room = arrived_bytes_ <= kMostArrivedBytes;
+    lock.unlock();
+    if (!news.frames.empty()) wake_();
+    if (stop_by && (!switchboard.awaits_replies() || Clock::now() > *stop_by)) return;
+    switchboard.wait(bell_, has_room);
   }
+}
+
+void Messenger::accept(Frame frame) {
+  using enum Notice::Type;
+  const Notice& notice = frame.notice;
+  if (notice.type == kMessage) {
+    arrived_bytes_ += frame.weight();
+    arrivals_.emplace_back(notice.sender, std::move(frame.body));
+  } else if (notice.type == kReply) {
+    peers_[notice.sender].unconfirmed_bytes -= notice.confirmed_bytes;
+    answers_[notice.sender] = notice.status;
+  } else if (notice.type == kGoodbye) {
+    peers_[notice.sender].completed = notice.completed;
+  } else if (notice.type == kAbort && !abort_) {
+    const auto* const text = reinterpret_cast<const char*>(frame.body.data.get());
+    abort_ = {{text, frame.body.envelope.bytes()}, notice.completed};
+  }
+  answered_.notify_all();
 }
 
 }  // namespace torch_pjrt::transport

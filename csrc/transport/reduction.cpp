@@ -164,9 +164,9 @@ void reduce(Reduction reduction, DType dtype, Sources sources, std::span<std::by
   });
 }
 
-Reducer::Reducer(Reduction reduction, DType dtype, int64_t ranks, int64_t hosts)
+Reducer::Reducer(Reduction reduction, DType dtype, int64_t ranks)
     : dtype_(dtype), partial_reduction_(reduction), partial_dtype_(dtype) {
-  if (ranks == hosts || reduction >= Reduction::kMin) return;
+  if (ranks == 2 || reduction >= Reduction::kMin) return;
   if (is_half(dtype)) partial_dtype_ = DType::kF32;
   if (reduction != Reduction::kAverage) return;
   partial_reduction_ = Reduction::kSum;

@@ -14,11 +14,11 @@ bool can_reduce(Reduction reduction, DType dtype);
 void reduce(Reduction reduction, DType dtype, std::span<const std::byte* const> sources,
             std::span<std::byte> out);
 
-// A reduction over several hosts. Where a host first reduces its own ranks' arrays, that partial
-// result is kept wide enough for the whole to be rounded, or divided, only once.
+// A reduction over several hosts. Partial results are kept wide enough for the whole to be rounded,
+// or divided, only once.
 class Reducer {
  public:
-  Reducer(Reduction reduction, DType dtype, int64_t ranks, int64_t hosts);
+  Reducer(Reduction reduction, DType dtype, int64_t ranks);
 
   Reduction partial_reduction() const { return partial_reduction_; }
   DType partial_dtype() const { return partial_dtype_; }

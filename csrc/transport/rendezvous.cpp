@@ -30,6 +30,13 @@ size_t ring_bytes_for(size_t ranks) {
   return std::clamp(std::bit_floor((size_t{4} << 20) / ranks), size_t{64} << 10, size_t{512} << 10);
 }
 
+// Empty if Gloo is left to choose.
+std::string first_gloo_interface() {
+  const char* const given = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string_view names = given != nullptr ? given : "";
+  return std::string(names.substr(0, names.find(',')));
+}
+
 class Connector {
  public:
   Connector(const Membership& membership, const Rendezvous& rendezvous)
@@ -52,7 +59,7 @@ class Connector {
     accept_higher_ranks(shared);
     divide_into_hosts(shared);
     agree_on_loans();
-    if (out_.hosts.count() > 1) connect_wires();
+    if (out_.hosts.count() > 1) connect_hosts();
     // Rank 0 may host the store, so it must not go on, and perhaps exit, while others use it.
     rendezvous_.put(key("done", self_.rank), "yes");
     if (self_.rank == 0) collect("done", range(0, size_));
@@ -172,12 +179,22 @@ class Connector {
     }
   }
 
-  // The leaders' is apart from the other, so that it can be cut while notices still pass.
-  void connect_wires() {
-    out_.wire_of_all = rendezvous_.connect_wire(key("wire", 0), self_.rank, size_);
+  // Rank 0 gathers the addresses, so that each of the others reads the store once.
+  void connect_hosts() {
+    Listener listener = listen_on_interface(first_gloo_interface());
+    rendezvous_.put(key("listener", self_.rank),
+                    {reinterpret_cast<const char*>(&listener.address), sizeof(Address)});
+    if (self_.rank == 0)
+      rendezvous_.put(key("listeners", 0),
+                      join(collect("listener", range(0, size_)), "", std::identity()));
+    const std::string all = collect("listeners", {0})[0];
+    std::vector<Address> addresses(size_);
+    all.copy(reinterpret_cast<char*>(addresses.data()), size_ * sizeof(Address));
+    out_.switchboard =
+        std::make_unique<Switchboard>(self_.rank, std::move(listener), std::move(addresses));
     const int64_t host = out_.hosts.host_of[self_.rank];
     if (out_.hosts.ranks[host][0] == self_.rank)
-      out_.wire_of_leaders = rendezvous_.connect_wire(key("wire", 1), host, out_.hosts.count());
+      out_.wire = rendezvous_.connect_wire(key("wire", 0), host, out_.hosts.count());
   }
 
   std::string name_of(int64_t rank) const {

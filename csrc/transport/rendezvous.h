@@ -1,5 +1,5 @@
 // Connects the ranks of a new group. Two ranks share memory if one can reach the other's Unix
-// socket, which means the same host and network namespace; other hosts are reached by wire.
+// socket, which means the same host and network namespace; other hosts are reached by TCP.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include "base/type.h"
 #include "transport/hosts.h"
 #include "transport/link.h"
+#include "transport/switchboard.h"
 #include "transport/wire.h"
 
 namespace torch_pjrt::transport {
@@ -31,7 +32,7 @@ struct Rendezvous {
   std::function<void(const std::string& key, const std::string& value)> put;
   // Empty if the key is not there.
   std::function<std::string(const std::string& key)> get;
-  // Called on `size` ranks together. The prefix is one that the store has never seen.
+  // Called on the `size` leaders together. The prefix is one that the store has never seen.
   std::function<std::shared_ptr<Wire>(const std::string& prefix, int64_t rank, int64_t size)>
       connect_wire;
   // Called while waiting; may throw.
@@ -41,9 +42,9 @@ struct Rendezvous {
 struct Connections {
   Hosts hosts;
   Links links;
-  // Both are null in a group of one host. The second numbers its peers by host.
-  std::shared_ptr<Wire> wire_of_all;
-  std::shared_ptr<Wire> wire_of_leaders;
+  // Only in a group of several hosts, and the second only on a leader.
+  std::unique_ptr<Switchboard> switchboard;
+  std::shared_ptr<Wire> wire;
   // Why this rank could not share memory, if it tried and failed.
   std::string sharing_failure;
 };

@@ -25,11 +25,7 @@ class Errand final : public Step {
 
   bool is_complete() const override { return is_complete_; }
 
-  Dims needed() const override {
-    Dims leaders = peers_.hosts.leaders();
-    std::erase(leaders, peers_.rank);
-    return leaders;
-  }
+  Dims needed() const override { return peers_.partners(); }
 
  private:
   const Peers& peers_;
@@ -131,8 +127,7 @@ void TwoLevelPlan::write() {
 
 void TwoLevelPlan::plan_reduction() {
   const DType dtype = collective_.dtype;
-  const Reducer reducer(collective_.reduction, dtype, std::ssize(peers_.hosts.host_of),
-                        peers_.hosts.count());
+  const Reducer reducer(collective_.reduction, dtype, std::ssize(peers_.hosts.host_of));
   std::byte* const output = operation_.output_;
   if (collective_.kind == Kind::kAllReduce) {
     const std::span<const std::byte> partial = reduce_on_host(reducer, output);

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import same
-from support.hosts import make_hosts, measure_costs
+from support.hosts import ip, make_hosts, measure_costs
 from support.ranks import run_ranks
 from support.values import blank, everyone, mine, of
 from torch.distributed import ReduceOp
@@ -104,7 +104,7 @@ def exchange_everything(layout):
         same(received, of(1, count))
 
 
-@pytest.mark.parametrize("layout", [(0, 1, 2), (0, 1, 0, 1), (0, 0, 1, 2, 0)], ids=str)
+@pytest.mark.parametrize("layout", [(0, 1, 2, 3, 4, 5), (0, 1, 0, 1), (0, 0, 1, 2, 0)], ids=str)
 def test_collectives_across_hosts(hosts, layout):
     run_ranks(len(layout), exchange_everything, prepare=hosts(layout), layout=layout)
 
@@ -117,6 +117,8 @@ def test_a_ranks_costs_do_not_grow_with_the_job(hosts):
     for own, alike in zip(many, itertools.cycle(few)):
         assert own.transport_threads == alike.transport_threads > 0
         assert own.ring_bytes == alike.ring_bytes > 0
+    # A leader has one partner among two hosts, and three among four.
+    assert [each.descriptors for each in many] == [few[0].descriptors + 2, few[1].descriptors] * 4
     assert all(1 <= each.arrays_sent < 2 for each in few + many)
     assert len({each.checksum for each in many}) == 1
 
@@ -163,8 +165,9 @@ def lose_ranks(victims, elements):
         (PAIRS, [3], 1 << 22),
         (PAIRS, [2, 3], 1 << 22),
         ((0, 1, 2), [1], 1 << 23),
+        ((0, 1, 2, 3, 4, 5), [3], 6),
     ],
-    ids=["leader", "follower", "host", "inside Gloo's sum"],
+    ids=["leader", "follower", "host", "inside Gloo's sum", "no partner of rank 0"],
 )
 def test_a_killed_rank_is_named_on_every_host(hosts, layout, victims, count):
     run_ranks(
@@ -189,6 +192,37 @@ def wait_for_the_dead():
 
 def test_a_receive_notices_a_death_on_another_host(hosts):
     run_ranks(2, wait_for_the_dead, prepare=hosts((0, 1)), may_die=[1], timeout=60)
+
+
+def send_to_the_dead():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(1)
+    with pytest.raises(RuntimeError, match=r"rank 1 died .* a send"):  # noqa: PT012
+        dist.send(torch.zeros(1), 1)
+        dist.destroy_process_group()
+
+
+def test_a_message_that_no_host_takes_is_an_error(hosts):
+    run_ranks(2, send_to_the_dead, prepare=hosts((0, 1)), may_die=[1], timeout=60)
+
+
+def send_before_the_link_is_back():
+    dist.barrier()
+    if dist.get_rank() == 0:
+        ip("link set wire down")  # So that connecting fails at once.
+        threading.Timer(1, ip, ("link set wire up",)).start()
+        dist.send(of(0), 1)
+    else:
+        received = torch.zeros_like(of(0))
+        dist.recv(received, 0)
+        same(received, of(0))
+    dist.destroy_process_group()
+
+
+def test_a_host_that_is_out_of_reach_for_a_while_is_not_dead(hosts):
+    run_ranks(2, send_before_the_link_is_back, prepare=hosts((0, 1)), timeout=60)
 
 
 def impatient_group():

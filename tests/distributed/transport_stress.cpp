@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <iostream>
-#include <list>
 
+#include "queue_wire.h"
 #include "transport/engine.h"
 
 namespace torch_pjrt::transport {
@@ -16,78 +16,17 @@ constexpr int64_t kRanks = 4;
 constexpr int64_t kRemoteRank = 3;
 constexpr size_t kRingBytes = 4096;
 
-struct Network {
-  struct Letter {
-    int64_t from;
-    int64_t to;
-    int tag;
-    std::vector<std::byte> bytes;
-  };
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::list<Letter> letters;
-};
-
-class QueueWire final : public Wire {
- public:
-  QueueWire(std::shared_ptr<Network> network, int64_t rank)
-      : network_(std::move(network)), rank_(rank) {}
-
-  Pending send(int64_t peer, int tag, std::span<const std::byte> bytes) override {
-    std::scoped_lock lock(network_->mutex);
-    network_->letters.push_back({rank_, peer, tag, {bytes.begin(), bytes.end()}});
-    network_->changed.notify_all();
-    return std::make_unique<Deferred>([peer] { return peer; });
-  }
-
-  Pending receive(int64_t peer, int tag, std::span<std::byte> space) override {
-    const auto is_wanted = [=, this](const Network::Letter& letter) {
-      return letter.to == rank_ && letter.tag == tag && (peer == kAnyPeer || letter.from == peer);
-    };
-    return std::make_unique<Deferred>([=, this] {
-      std::unique_lock lock(network_->mutex);
-      auto& letters = network_->letters;
-      network_->changed.wait(lock,
-                             [&] { return is_cut_ || std::ranges::any_of(letters, is_wanted); });
-      if (is_cut_) throw std::runtime_error("cut");
-      const auto letter = std::ranges::find_if(letters, is_wanted);
-      const int64_t sender = letter->from;
-      std::ranges::copy(letter->bytes, space.begin());
-      letters.erase(letter);
-      return sender;
-    });
-  }
-
-  bool can_sum(DType /*dtype*/) const override { return false; }
-  void sum(DType /*dtype*/, std::span<std::byte> /*array*/) override { std::abort(); }
-  void broadcast(int64_t /*root*/, std::span<std::byte> /*array*/) override { std::abort(); }
-
-  void cut() override {
-    std::scoped_lock lock(network_->mutex);
-    is_cut_ = true;
-    network_->changed.notify_all();
-  }
-
- private:
-  struct Deferred final : Transfer {
-    explicit Deferred(std::function<int64_t()> work) : work(std::move(work)) {}
-    int64_t wait() override { return work(); }
-    std::function<int64_t()> work;
-  };
-
-  std::shared_ptr<Network> network_;
-  int64_t rank_;
-  bool is_cut_ = false;
-};
-
 std::vector<Connections> connect_all() {
   std::vector<Connections> all(kRanks);
-  const auto everyone = std::make_shared<Network>();
+  std::vector<Listener> listeners;
+  std::vector<Address> addresses;
+  for (int64_t rank = 0; rank < kRanks; ++rank)
+    addresses.push_back(listeners.emplace_back(listen_on_interface("lo")).address);
   for (int64_t rank = 0; rank < kRanks; ++rank) {
     all[rank].links.resize(kRanks);
     for (int64_t each : range(0, kRanks)) all[rank].hosts.add_rank(each == kRemoteRank ? 1 : 0);
-    all[rank].wire_of_all = std::make_shared<QueueWire>(everyone, rank);
+    all[rank].switchboard =
+        std::make_unique<Switchboard>(rank, std::move(listeners[rank]), addresses);
     for (int64_t lower = 0; rank != kRemoteRank && lower < rank; ++lower) {
       std::array<int, 2> sockets{};
       checked(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), "socketpair");
@@ -96,9 +35,9 @@ std::vector<Connections> connect_all() {
       all[rank].links[lower] = std::make_unique<Link>(segment, 1, Descriptor(sockets[1]));
     }
   }
-  const auto leaders = std::make_shared<Network>();
-  all[0].wire_of_leaders = std::make_shared<QueueWire>(leaders, 0);
-  all[kRemoteRank].wire_of_leaders = std::make_shared<QueueWire>(leaders, 1);
+  const auto leaders = std::make_shared<Network>(2);
+  all[0].wire = std::make_shared<QueueWire>(leaders, 0);
+  all[kRemoteRank].wire = std::make_shared<QueueWire>(leaders, 1);
   return all;
 }
 

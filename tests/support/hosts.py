@@ -98,7 +98,7 @@ def measure_costs(repeats=3):
     rings = re.findall(r"(\w+)-(\w+) .*memfd:torch-pjrt", Path("/proc/self/maps").read_text())
     costs = Costs(
         len(names),
-        sum(bool(re.search("gloo|courier|sender|receiver|transport", name)) for name in names),
+        sum(bool(re.search("gloo|courier|messenger|transport", name)) for name in names),
         len(os.listdir("/proc/self/fd")),
         sum(int(end, 16) - int(begin, 16) for begin, end in rings),
         sent / repeats / result.nbytes,

@@ -1,11 +1,13 @@
 """Registers the "xla" backend and its init methods, and makes groups for code that has none."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,9 +42,7 @@ def _world_group_name() -> str:
 def _create(
     store: dist.Store, name: str, rank: int, members: Sequence[int], timeout: timedelta
 ) -> _C.Backend:
-    def make_gloo(gloo_store: dist.Store, gloo_rank: int, size: int) -> c10d.Backend:
-        return c10d.ProcessGroupGloo(gloo_store, gloo_rank, size, timeout)
-
+    make_gloo = functools.partial(_make_lazy_gloo, timeout)
     backend = _C.Backend(store, name, rank, members, timeout, make_gloo)
     ranks.note_neighbours(backend.local_size)
     if backend.sharing_failure:
@@ -50,6 +50,28 @@ def _create(
     if not _C.is_running() and len(members) == ranks.place().count > 1 and _joins_processes():
         with stores.meeting_at(store, rank, len(members)):
             _C.device_count()  # It starts the plugin, which waits for all ranks: all are here.
+    return backend
+
+
+def _make_lazy_gloo(timeout: timedelta, store: dist.Store, rank: int, size: int) -> c10d.Backend:
+    """Gloo as PyTorch would set it up, but that it connects only the ranks that use each other."""
+    gloo: Any = c10d.ProcessGroupGloo  # Its stubs lack the options.
+    transport = os.environ.get("GLOO_DEVICE_TRANSPORT") or "TCP"
+    if transport == "TCP_TLS":
+        warnings.warn(
+            "GLOO_DEVICE_TRANSPORT=TCP_TLS does not encrypt the xla backend's send, recv, gather, "
+            "scatter and all_to_all",
+            stacklevel=1,
+        )
+    is_lazy = transport == "TCP"  # The others cannot be.
+    options = gloo._Options()
+    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        options._devices = [gloo.create_device(interface=name, lazy_init=is_lazy)]
+    else:
+        options._devices = [gloo.create_default_device(lazy_init=is_lazy)]
+    options._timeout = timeout
+    options._threads = 1
+    backend: c10d.Backend = gloo(store, rank, size, options)
     return backend
 
 
