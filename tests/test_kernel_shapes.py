@@ -177,6 +177,15 @@ def test_gelu(form):
     assert gelu(torch.full((40,), torch.nan, device="xla")).isnan().all()
 
 
+def test_gelus_slope_with_a_number_on_the_host():
+    def slopes(x):
+        pairs = itertools.permutations([x, torch.tensor(0.5)])
+        return [torch.ops.aten.gelu_backward(*pair, approximate="tanh") for pair in pairs]
+
+    x = torch.randn(5, 77)
+    same(slopes(x.to("xla")), slopes(x))
+
+
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_gelu_is_no_less_accurate_than_the_cpus(form):
     powers = torch.logspace(-30, 12, 99)

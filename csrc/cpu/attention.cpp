@@ -108,8 +108,6 @@ class Scores {
         value(call.operand(2)),
         scale(static_cast<float>(std::bit_cast<double>(call.config[0]))),
         block(workspace.panel(kKeys)),
-        keys(workspace.panel(parts_in(kKeys * key.features, kPanel))),
-        values(workspace.panel(parts_in(kKeys * value.features, kPanel))),
         lookahead_(lookahead),
         is_causal_(call.config[1] != 0),
         mask_(call.config[2] != 0 ? call.operand(call.operands.size() - 1) : Array{}),
@@ -132,6 +130,12 @@ class Scores {
     return {{first, end - first}, blind};
   }
 
+  // Of the keys or the values, where they lie.
+  Strided rows_of(const Heads& heads, Keys seen) const {
+    return {heads.at(some_.batch, seen.start, some_.head / (query.count / key.count)), heads.row,
+            1};
+  }
+
   // A row for each feature.
   void pack(const Heads& heads, float* panel) const {
     copy_block({heads.at(some_.batch, some_.positions.start, some_.head), 1, heads.row},
@@ -143,19 +147,9 @@ class Scores {
   }
 
   TORCH_PJRT_WIDELY_VECTORIZED void compute(Keys seen) const {
-    const int64_t head = some_.head / (query.count / key.count);
     const int64_t count = some_.positions.size;
-    copy_block({key.at(some_.batch, seen.start, head), key.row, 1}, seen.size, key.features, keys,
-               key.features);
-    copy_block({value.at(some_.batch, seen.start, head), value.row, 1}, seen.size, value.features,
-               values, value.features);
-    lookahead_.multiply({{keys, key.features, 1},
-                         queries_ + seen.blind,
-                         block + seen.blind,
-                         seen.size,
-                         count - seen.blind,
-                         key.features,
-                         true});
+    lookahead_.multiply({rows_of(key, seen), queries_ + seen.blind, block + seen.blind, seen.size,
+                         count - seen.blind, key.features, true});
     const bool has_mask = mask_.data != nullptr;
     if (has_mask) {
       const int64_t matrix =
@@ -186,8 +180,6 @@ class Scores {
   float scale;
   // Of the latest keys.
   float* block;
-  float* keys;
-  float* values;
 
  private:
   Lookahead& lookahead_;
@@ -242,12 +234,8 @@ TORCH_PJRT_WIDELY_VECTORIZED void attend(const KernelCall& call, const Queries& 
         sum[j] += block[i * kPanel + j] = exponential(block[i * kPanel + j] - shift[j]);
     }
     if (keys.start != 0) scale_columns(mixed, features, blind, lanes, factor);
-    lookahead.multiply({{scores.values, 1, features},
-                        block + blind,
-                        mixed + blind,
-                        features,
-                        some.positions.size - blind,
-                        count,
+    lookahead.multiply({scores.rows_of(scores.value, keys).transposed(), block + blind,
+                        mixed + blind, features, some.positions.size - blind, count,
                         keys.start == 0});
   }
   const Heads& query = scores.query;
@@ -398,13 +386,8 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t 
     for (Keys keys = first; keys.size > 0; keys = scores.keys_from(keys.end())) {
       const int64_t blind = keys.blind;
       scores.compute(keys);
-      lookahead.multiply({{scores.values, grad.features, 1},
-                          grads + blind,
-                          score_grads + blind,
-                          keys.size,
-                          queries - blind,
-                          grad.features,
-                          true});
+      lookahead.multiply({scores.rows_of(scores.value, keys), grads + blind, score_grads + blind,
+                          keys.size, queries - blind, grad.features, true});
       for (int64_t i = 0; i < keys.size * kPanel; i += kPanel) {
 #pragma omp simd
         for (int64_t j = blind; j < lanes; ++j) {
@@ -412,12 +395,8 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate(const KernelCall& call, int64_t 
           score_grads[i + j] = block[i + j] * (score_grads[i + j] - expected[j]) * scale;
         }
       }
-      lookahead.multiply({{scores.keys, 1, query.features},
-                          score_grads + blind,
-                          query_grads + blind,
-                          query.features,
-                          queries - blind,
-                          keys.size,
+      lookahead.multiply({scores.rows_of(scores.key, keys).transposed(), score_grads + blind,
+                          query_grads + blind, query.features, queries - blind, keys.size,
                           keys.start == 0});
       key_grads.add(score_grads, keys, lookahead);
       value_grads.add(block, keys, lookahead);

@@ -33,10 +33,12 @@ class Strip {
   void compute() const {
     for (int64_t layer = 0; layer < layers_; ++layer) {
       product_.pack_right(layer_at(layer), columns_, buffers_.right.data());
-      const PrefetchPlan plan = plan_prefetches(layer);
-      Prefetches prefetches{.terms_per_line = plan.terms_per_line, .includes_sums = true};
+      const Lines right = right_after(layer);
+      const int64_t fetching = blocks_to_fetch(right, layer);
+      Prefetches prefetches{.includes_sums = true};
       for (int64_t block = 0; block < blocks_; ++block) {
-        if (block == plan.first_block) prefetches.blocks[1] = plan.right;
+        // What is packed next is fetched late, so that it is still in the second-level cache.
+        if (block == blocks_ - fetching) prefetches.blocks[1] = right;
         prefetches.blocks[0] = left_after(layer, block);
         multiply_rows(layer, block_at(block), product_.operands ? &prefetches : nullptr);
       }
@@ -68,28 +70,20 @@ class Strip {
     return {product_.operands->first.from(rows.start, inner.start), rows.size, inner.size};
   }
 
-  struct PrefetchPlan {
-    Lines right;
-    int64_t first_block = 0;
-    int64_t terms_per_line = 2;
-  };
-
-  // What is packed next is fetched as slowly as will get it all there, and as late, so that it is
-  // still in the second-level cache.
-  PrefetchPlan plan_prefetches(int64_t layer) const {
+  Lines right_after(int64_t layer) const {
     if (!product_.operands) return {};
     const Range inner = layer_at((layer + 1) % layers_);
     const Range columns = layer + 1 < layers_ ? columns_ : next_columns_;
-    const Lines right(product_.operands->second.from(inner.start, columns.start), inner.size,
-                      columns.size);
-    const int64_t sums = rows_.size * parts_in(columns_.size * sizeof(float), kLineBytes);
-    const int64_t others = blocks_ * left_after(layer, 0).size() + sums;
-    const int64_t terms = parts_in(rows_.size, kTileRows) * parts_in(columns_.size, kPanel) *
+    return {product_.operands->second.from(inner.start, columns.start), inner.size, columns.size};
+  }
+
+  // The left operand and the sums come first. The last block may be short, and is not counted on.
+  int64_t blocks_to_fetch(const Lines& lines, int64_t layer) const {
+    const int64_t sums = kBlockRows * parts_in(columns_.size * sizeof(float), kLineBytes);
+    const int64_t terms = kBlockRows / kTileRows * parts_in(columns_.size, kPanel) *
                           terms_in(layer_at(layer), product_.in_pairs);
-    const int64_t terms_per_line = terms >= 4 * (others + right.size()) ? 4 : 2;
-    const int64_t spare = std::max<int64_t>(terms / terms_per_line - others, 1);
-    return {right, std::max<int64_t>(blocks_ - 1 - parts_in(blocks_ * right.size(), spare), 0),
-            terms_per_line};
+    const int64_t spare = terms / kTermsPerFetch - left_after(layer, 0).size() - sums;
+    return std::min(blocks_, 1 + parts_in(lines.size(), std::max<int64_t>(spare, 1)));
   }
 
   void multiply_rows(int64_t layer, Range rows, Prefetches* prefetches) const {

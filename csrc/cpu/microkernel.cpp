@@ -1,7 +1,5 @@
 #include "cpu/microkernel.h"
 
-#include <bit>
-
 #include "cpu/threads.h"
 #include "cpu/vectors.h"
 
@@ -52,18 +50,13 @@ template <typename Terms, int kRows, int kVectors>
   };
   const int64_t rows = std::min<int64_t>(kRows, block.rows - row);
   if (block.prefetches != nullptr) {
-    const int64_t terms = block.prefetches->terms_per_line;
-    int64_t fetches = block.depth >> std::countr_zero<uint64_t>(terms);
+    int64_t fetches = block.depth / kTermsPerFetch;
     const auto add_terms_fetching = [&](Lines lines) __attribute__((always_inline)) {
       const int64_t count = std::min(fetches, lines.size());
       fetches -= count;
       for (int64_t i = 0; i < count; ++i) {
         __builtin_prefetch(lines.take(), 0, 2);
-#pragma GCC unroll 1
-        for (const float* end = right + terms * kPanel; right != end; right += 2 * kPanel) {
-          add_term(right);
-          add_term(right + kPanel);
-        }
+        for (int64_t term = 0; term < kTermsPerFetch; ++term, right += kPanel) add_term(right);
       }
       return lines;
     };

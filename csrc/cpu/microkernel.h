@@ -10,6 +10,8 @@ namespace torch_pjrt::cpu {
 // With the sums of six rows, a panel fills the registers: 4 vectors a row for AVX-512, else 2.
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kLineBytes = 64;
+// A tile fetches a line ahead for every so many terms.
+constexpr int64_t kTermsPerFetch = 2;
 
 // The cache lines of a block that will be wanted soon. Multiplying fetches them, one now and then,
 // at no cost in time.
@@ -42,8 +44,6 @@ class Lines {
 struct Prefetches {
   // The more urgent comes first.
   std::array<Lines, 2> blocks;
-  // A power of two, from 2 on.
-  int64_t terms_per_line = 2;
   // Whether a tile first fetches the place of its own sums.
   bool includes_sums = false;
 };

@@ -107,7 +107,8 @@ bool gelu(const OwnCall& call) {
   const auto lies_like_result = [&](const ir::Geometry& operand) {
     return operand.lies_like(evaluation.result_geometries[0]);
   };
-  if (!suits_float32_kernels(call) ||
+  // A number on the host is no operand.
+  if (evaluation.operands.size() != (kBackward ? 2 : 1) || !suits_float32_kernels(call) ||
       !std::ranges::all_of(evaluation.operand_geometries, lies_like_result)) {
     return false;
   }
