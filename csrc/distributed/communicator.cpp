@@ -174,7 +174,9 @@ Communicator::Communicator(const transport::Membership& membership,
     if (const int failed = failed_device; failed >= 0) {
       throw transport::Error(str_cat("rank ", failed, " failed before a group could be formed"));
     }
-    if (std::chrono::steady_clock::now() > usual_end) group_.engine.check_alive(membership.members);
+  };
+  watchful.check_alive = [&](const Dims& ranks) {
+    if (std::chrono::steady_clock::now() > usual_end) group_.engine.check_alive(ranks);
   };
   transport::Connections connections = connect(membership, watchful);
   local_size_ = std::ssize(connections.hosts.ranks_beside(membership.rank));

@@ -21,6 +21,8 @@ struct Notice {
   enum class Type : uint8_t { kMessage, kProbe, kAbort, kGoodbye, kReply };
 
   Type type;
+  // Whether the sender keeps its line from now on, until it leaves.
+  bool keeps_line;
   int64_t sender;
   // The addressee's.
   uint64_t secret;

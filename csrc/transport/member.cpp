@@ -12,7 +12,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Peers on other hosts are probed once a wait has lasted this long, and then ever more rarely.
+// Peers on other hosts are watched once a wait has lasted this long. If any will do, they are
+// probed instead, ever more rarely.
 constexpr Member::Duration kShortestProbePeriod = 250ms;
 constexpr Member::Duration kLongestProbePeriod = 5s;
 // What a peer sent before its connection closed may take a while to be acted on.
@@ -27,12 +28,14 @@ Member::Member(Membership membership, Connections connections, const std::functi
     : membership(std::move(membership)),
       peers{this->membership.rank, std::move(connections.hosts), std::move(connections.links)} {
   if (connections.switchboard) {
-    peers.messenger =
-        std::make_unique<Messenger>(std::move(connections.switchboard),
-                                    other_axes(std::ssize(peers.links), {peers.rank}), wake);
+    peers.messenger = std::make_unique<Messenger>(
+        std::move(connections.switchboard), this->membership.members[peers.rank],
+        other_axes(std::ssize(peers.links), {peers.rank}), wake);
   }
-  if (connections.wire)
+  if (connections.wire) {
     peers.courier = std::make_unique<Courier>(std::move(connections.wire), wake);
+    peers.messenger->watch(peers.partners());
+  }
 }
 
 Member::~Member() {
@@ -126,9 +129,12 @@ std::optional<std::string> Member::obstacle(const Goal& goal, Duration stalled) 
   if (peers.messenger) {
     const std::optional<Messenger::Abort> abort = peers.messenger->heard_abort();
     if (abort && (breakage || abort->completed < goal.number())) return abort->reason;
-    if (breakage || stalled >= kShortestProbePeriod)
+    if (stalled >= kShortestProbePeriod && goal.any_peer_will_do) {
       peers.messenger->probe(peers.remote(needed),
                              std::clamp(stalled / 4, kShortestProbePeriod, kLongestProbePeriod));
+    } else if (stalled >= kShortestProbePeriod) {
+      peers.messenger->watch(peers.remote(needed));
+    }
   }
   const auto is_gone = [&](int64_t peer) {
     if (peers.is_remote(peer))

@@ -18,18 +18,20 @@ constexpr std::chrono::milliseconds kTimePerProbe(10);
 
 }  // namespace
 
-Messenger::Messenger(std::unique_ptr<Switchboard> switchboard, Dims others,
+Messenger::Messenger(std::unique_ptr<Switchboard> switchboard, int64_t shown_rank, Dims others,
                      std::function<void()> wake)
     : others_(std::move(others)),
       wake_(std::move(wake)),
       bell_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {
-  thread_ = std::thread([this, own = std::move(switchboard)] {
+  thread_ = std::thread([this, shown_rank, own = std::move(switchboard)] {
     pthread_setname_np(pthread_self(), "xla messenger");
     try {
       serve(*own);
     } catch (const std::exception& error) {  // Out of memory or descriptors. Peers find it gone.
       std::scoped_lock lock(mutex_);
-      if (!abort_) abort_ = {str_cat("the connections between hosts failed: ", error.what()), 0};
+      if (!abort_)
+        abort_ = {str_cat("rank ", shown_rank, " cannot connect to other hosts: ", error.what()),
+                  0};
     }
   });
 }
@@ -45,7 +47,7 @@ void Messenger::post(int64_t peer, Frame frame) {
 
 void Messenger::send(int64_t peer, Message message) {
   std::scoped_lock lock(mutex_);
-  post(peer, {{Notice::Type::kMessage}, std::move(message)});
+  post(peer, {{.type = Notice::Type::kMessage, .keeps_line = true}, std::move(message)});
 }
 
 Dims Messenger::peers_behind(size_t allowed_bytes) const {
@@ -93,6 +95,14 @@ std::optional<Messenger::Abort> Messenger::heard_abort() const {
 void Messenger::say_goodbye(const Dims& peers, int64_t completed) {
   std::scoped_lock lock(mutex_);
   for (int64_t peer : peers) post(peer, {{.type = Notice::Type::kGoodbye, .completed = completed}});
+}
+
+void Messenger::watch(const Dims& peers) {
+  std::scoped_lock lock(mutex_);
+  for (int64_t peer : peers) {
+    if (!std::exchange(peers_[peer].is_watched, true))
+      post(peer, {{.type = Notice::Type::kProbe, .keeps_line = true}});
+  }
 }
 
 void Messenger::probe(const Dims& peers, Clock::duration idle) {

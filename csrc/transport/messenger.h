@@ -22,8 +22,9 @@ class Messenger {
     int64_t completed;
   };
 
-  // `wake` is called on that thread when there is news.
-  Messenger(std::unique_ptr<Switchboard> switchboard, Dims others, std::function<void()> wake);
+  // `wake` is called on that thread when there is news. `shown_rank` is this one for the user.
+  Messenger(std::unique_ptr<Switchboard> switchboard, int64_t shown_rank, Dims others,
+            std::function<void()> wake);
   ~Messenger() { stop(); }
 
   void send(int64_t peer, Message message);
@@ -39,8 +40,9 @@ class Messenger {
   void announce_abort(const Abort& abort);
   std::optional<Abort> heard_abort() const;
   void say_goodbye(const Dims& peers, int64_t completed);
-  // That a peer is gone shows only when it is called. This calls those that have not been for so
-  // long, or for longer if they are many.
+  // Keeps a line to each, which shows that the peer is gone even if its address goes with it.
+  void watch(const Dims& peers);
+  // Calls those that have not been called for a while, or for longer if they are many.
   void probe(const Dims& peers, Clock::duration idle);
   // Whether it has been gone for so long, and it may not have completed `collective`.
   bool is_gone(int64_t peer, int64_t collective, Clock::duration grace) const;
@@ -52,6 +54,7 @@ class Messenger {
   struct Peer {
     size_t unconfirmed_bytes = 0;
     int64_t completed = 0;
+    bool is_watched = false;
     Clock::time_point probed;
     std::optional<Clock::time_point> closed;
   };

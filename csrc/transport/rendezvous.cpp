@@ -91,15 +91,17 @@ class Connector {
       }
       std::string roster = rendezvous_.get("roster");
       if (roster.find(name_) != std::string::npos) return roster;
-      pause([&] {
-        Dims absent = range(0, size_);
-        std::erase_if(absent, [&](int64_t rank) {
-          const std::string heard =
-              rendezvous_.get(rank == 0 ? "leader" : str_cat("answer/", rank));
-          return rank == self_.rank || (!leader.empty() && heard.starts_with(leader));
-        });
-        return absent.empty() || leader.empty() ? Dims{0} : absent;
-      });
+      pause(
+          [&] {
+            Dims absent = range(0, size_);
+            std::erase_if(absent, [&](int64_t rank) {
+              const std::string heard =
+                  rendezvous_.get(rank == 0 ? "leader" : str_cat("answer/", rank));
+              return rank == self_.rank || (!leader.empty() && heard.starts_with(leader));
+            });
+            return absent.empty() || leader.empty() ? Dims{0} : absent;
+          },
+          range(0, size_));
     }
   }
 
@@ -179,17 +181,28 @@ class Connector {
     }
   }
 
-  // Rank 0 gathers the addresses, so that each of the others reads the store once.
-  void connect_hosts() {
-    Listener listener = listen_on_interface(first_gloo_interface());
-    rendezvous_.put(key("listener", self_.rank),
-                    {reinterpret_cast<const char*>(&listener.address), sizeof(Address)});
+  // Rank 0 gathers them, so that each of the others reads the store once.
+  std::vector<Address> exchange_addresses(const char* step, const Address& own) {
+    rendezvous_.put(key(step, self_.rank), {reinterpret_cast<const char*>(&own), sizeof(own)});
+    const std::string table = key(step, size_);
     if (self_.rank == 0)
-      rendezvous_.put(key("listeners", 0),
-                      join(collect("listener", range(0, size_)), "", std::identity()));
-    const std::string all = collect("listeners", {0})[0];
+      rendezvous_.put(table, join(collect(step, range(0, size_)), "", std::identity()));
+    std::string all;
+    while ((all = rendezvous_.get(table)).empty()) pause([] { return Dims{0}; }, range(0, size_));
     std::vector<Address> addresses(size_);
     all.copy(reinterpret_cast<char*>(addresses.data()), size_ * sizeof(Address));
+    return addresses;
+  }
+
+  void connect_hosts() {
+    Listener listener = listen_on_interface(first_gloo_interface());
+    std::vector<Address> addresses = exchange_addresses("listener", listener.address);
+    // A host's name may lead to its loopback. Gloo can do with that, as only one of a pair calls.
+    const auto outside = std::ranges::find_if_not(addresses, is_loopback);
+    if (outside != addresses.end() && std::ranges::any_of(addresses, is_loopback)) {
+      if (is_loopback(listener.address)) listener = listen_facing(*outside);
+      addresses = exchange_addresses("reachable", listener.address);
+    }
     out_.switchboard =
         std::make_unique<Switchboard>(self_.rank, std::move(listener), std::move(addresses));
     const int64_t host = out_.hosts.host_of[self_.rank];
@@ -221,17 +234,19 @@ class Connector {
         return !values[rank].empty();
       });
       if (absent.empty()) return;
-      pause([&] { return absent; });
+      pause([&] { return absent; }, absent);
     }
   }
 
-  void pause(const std::function<Dims()>& absent) {
+  // Ranks that are not `needed` may have finished, and left.
+  void pause(const std::function<Dims()>& absent, const Dims& needed) {
     if (Clock::now() > deadline_) {
       throw Error(str_cat("group '", self_.name, "' could not be formed within ",
                           self_.timeout.count(), " ms: ranks [",
                           join(pick(self_.members, absent())), "] have not arrived"));
     }
     rendezvous_.check_interrupt();
+    rendezvous_.check_alive(pick(self_.members, needed));
     std::this_thread::sleep_for(pause_);
     pause_ = std::min(pause_ * 5 / 4, std::chrono::microseconds(20'000));
   }

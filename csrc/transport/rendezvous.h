@@ -35,8 +35,9 @@ struct Rendezvous {
   // Called on the `size` leaders together. The prefix is one that the store has never seen.
   std::function<std::shared_ptr<Wire>(const std::string& prefix, int64_t rank, int64_t size)>
       connect_wire;
-  // Called while waiting; may throw.
+  // Both are called while waiting, and may throw. The second gets the members that are waited for.
   std::function<void()> check_interrupt;
+  std::function<void(const Dims&)> check_alive = [](const Dims&) {};
 };
 
 struct Connections {

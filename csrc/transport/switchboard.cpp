@@ -1,13 +1,15 @@
 #include "transport/switchboard.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace torch_pjrt::transport {
 namespace {
 
-// The most lines at a time that carry only notices.
+// The most lines at a time that are not to be kept. Those to silent peers count only for a while.
 constexpr int64_t kMostBriefLines = 64;
 constexpr std::chrono::milliseconds kRedialPause(100);
+constexpr std::chrono::seconds kLongestShortage(3);
 
 }  // namespace
 
@@ -19,7 +21,7 @@ void Switchboard::label(Notice& notice, int64_t peer) const {
 void Switchboard::send(int64_t peer, Frame frame) {
   Line& line = lines_[(peer - rank_ + std::ssize(addresses_)) % std::ssize(addresses_)];
   line.peer = peer;
-  line.is_kept = line.is_kept || frame.notice.type == Notice::Type::kMessage;
+  line.is_kept = line.is_kept || frame.notice.keeps_line;
   ++line.unanswered;
   label(frame.notice, peer);
   line.channel.send(std::move(frame));
@@ -34,9 +36,9 @@ void Switchboard::wait(const Descriptor& bell, bool takes_calls) {
   for (auto& [distance, line] : lines_) {
     if (line.channel.has_socket()) channels.push_back(&line.channel);
   }
-  for (Channel& caller : callers_) {
-    caller.is_ready = false;
-    if (takes_calls) channels.push_back(&caller);
+  for (Caller& caller : callers_) {
+    caller.channel.is_ready = false;
+    if (takes_calls) channels.push_back(&caller.channel);
   }
   std::vector<pollfd> watched;
   watched.reserve(channels.size() + 2);
@@ -51,24 +53,44 @@ void Switchboard::wait(const Descriptor& bell, bool takes_calls) {
 
 Switchboard::News Switchboard::advance(const RankStatus& status) {
   News news;
-  if (std::exchange(has_new_callers_, false)) {
-    if (Descriptor socket = accept_from(listener_)) callers_.emplace_back(std::move(socket));
-  }
-  callers_.remove_if([&](Channel& caller) { return serve_caller(caller, status, news); });
+  callers_.remove_if([&](Caller& caller) { return serve_caller(caller, status, news); });
   for (auto each = lines_.begin(); each != lines_.end();)
     each = serve_line(each->second, news) ? lines_.erase(each) : std::next(each);
-  dial_lines();
+  open_connections();
   return news;
 }
 
+// Brief lines soon give their descriptors back.
+void Switchboard::open_connections() {
+  try {
+    if (std::exchange(has_new_callers_, false)) {
+      if (Descriptor socket = accept_from(listener_)) callers_.emplace_back(std::move(socket));
+    }
+    dial_lines();
+    out_of_descriptors_since_.reset();
+  } catch (const std::system_error&) {
+    if (!out_of_descriptors_since_) out_of_descriptors_since_ = Clock::now();
+    if (Clock::now() - *out_of_descriptors_since_ > kLongestShortage) throw;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 void Switchboard::dial_lines() {
-  int64_t brief = std::ranges::count_if(lines_, [](const auto& each) {
-    return each.second.channel.has_socket() && !each.second.is_kept;
-  });
   const Clock::time_point now = Clock::now();
-  for (auto& [distance, line] : lines_) {
-    if (line.channel.has_socket() || now < line.next_try) continue;
-    if (line.is_kept || ++brief <= kMostBriefLines) line.channel.dial(addresses_[line.peer]);
+  const auto is_fresh = [&](const Line& line) { return now - line.dialled < kRedialPause; };
+  int64_t brief = std::ranges::count_if(lines_, [&](const auto& each) {
+    return each.second.channel.has_socket() && !each.second.is_kept && is_fresh(each.second);
+  });
+  // First those that have not been tried, so that they do not wait behind those out of reach.
+  for (const bool was_tried : {false, true}) {
+    for (auto& [distance, line] : lines_) {
+      if (line.channel.has_socket() || is_fresh(line) ||
+          (line.dialled != Clock::time_point()) != was_tried ||
+          (!line.is_kept && ++brief > kMostBriefLines))
+        continue;
+      line.channel.dial(addresses_[line.peer]);
+      line.dialled = now;
+    }
   }
 }
 
@@ -82,7 +104,6 @@ bool Switchboard::serve_line(Line& line, News& news) {
   }
   if (channel.found_no_host()) {
     channel.hang_up();
-    line.next_try = Clock::now() + kRedialPause;
     return false;
   }
   if (channel.has_ended()) news.gone.push_back(line.peer);
@@ -91,17 +112,20 @@ bool Switchboard::serve_line(Line& line, News& news) {
 
 // One frame at a time, so that no caller keeps the others waiting. The reply leaves before the
 // program has the message, after which it may end at once.
-bool Switchboard::serve_caller(Channel& caller, const RankStatus& status, News& news) {
-  if (!caller.is_ready) return false;
-  if (std::optional<Frame> frame = caller.receive(listener_.address.secret)) {
+bool Switchboard::serve_caller(Caller& caller, const RankStatus& status, News& news) {
+  Channel& channel = caller.channel;
+  if (!channel.is_ready) return false;
+  if (std::optional<Frame> frame = channel.receive(listener_.address.secret)) {
+    if (frame->notice.keeps_line) caller.rank = frame->notice.sender;
     Notice reply{
         .type = Notice::Type::kReply, .status = status, .confirmed_bytes = frame->weight()};
     label(reply, frame->notice.sender);
-    caller.send({reply});
+    channel.send({reply});
     news.frames.push_back(std::move(*frame));
   }
-  caller.flush();
-  return caller.has_ended();
+  channel.flush();
+  if (channel.has_ended() && caller.rank) news.gone.push_back(*caller.rank);
+  return channel.has_ended();
 }
 
 }  // namespace torch_pjrt::transport

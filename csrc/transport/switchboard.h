@@ -2,8 +2,8 @@
 // makes all the calls.
 //
 // A rank sends on its own line to a peer, which replies there to every frame. Only the caller hangs
-// up, so a line that ends, or is refused, means that the peer is gone. A line that has carried a
-// message stays, and any other is hung up once all is answered.
+// up, so a line that ends, or is refused, means that the peer is gone. A line that is not to be
+// kept is hung up once all is answered. So the end of a kept one means that its caller is gone.
 #pragma once
 
 #include <chrono>
@@ -40,13 +40,21 @@ class Switchboard {
     Channel channel;
     int64_t unanswered = 0;
     bool is_kept = false;
-    Clock::time_point next_try;
+    Clock::time_point dialled;
+  };
+  struct Caller {
+    explicit Caller(Descriptor socket) : channel(std::move(socket)) {}
+
+    Channel channel;
+    // Known once it has said that it keeps the line.
+    std::optional<int64_t> rank;
   };
 
+  void open_connections();
   void dial_lines();
   // Each returns whether the connection is finished with.
   bool serve_line(Line& line, News& news);
-  bool serve_caller(Channel& caller, const RankStatus& status, News& news);
+  bool serve_caller(Caller& caller, const RankStatus& status, News& news);
   void label(Notice& notice, int64_t peer) const;
 
   int64_t rank_;
@@ -54,8 +62,9 @@ class Switchboard {
   std::vector<Address> addresses_;
   // By how far ahead the peer is, so that ranks that call everyone begin in different places.
   std::map<int64_t, Line> lines_;
-  std::list<Channel> callers_;
+  std::list<Caller> callers_;
   bool has_new_callers_ = false;
+  std::optional<Clock::time_point> out_of_descriptors_since_;
 };
 
 }  // namespace torch_pjrt::transport

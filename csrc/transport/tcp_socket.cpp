@@ -60,11 +60,9 @@ Descriptor tcp_socket_for(const sockaddr_in6& endpoint) {
   return made;
 }
 
-}  // namespace
-
-Listener listen_on_interface(const std::string& name) {
+Listener listen_on_first(const Endpoints& endpoints, std::string_view place) {
   const char* cause = "it has no address";
-  for (sockaddr_in6 own : !name.empty() ? endpoints_of_interface(name) : endpoints_of_host()) {
+  for (sockaddr_in6 own : endpoints) {
     Descriptor socket = tcp_socket_for(own);
     auto* const generic = reinterpret_cast<sockaddr*>(&own);
     socklen_t size = sizeof(own);
@@ -78,9 +76,35 @@ Listener listen_on_interface(const std::string& name) {
     checked(getentropy(&secret, sizeof(secret)), "getentropy");
     return {std::move(socket), {own, secret}};
   }
-  throw Error(str_cat("cannot listen for other hosts on ",
-                      !name.empty() ? str_cat("interface '", name, "'") : "this host", ": ", cause,
+  throw Error(str_cat("cannot listen for other hosts on ", place, ": ", cause,
                       ". GLOO_SOCKET_IFNAME chooses the interface"));
+}
+
+}  // namespace
+
+Listener listen_on_interface(const std::string& name) {
+  if (name.empty()) return listen_on_first(endpoints_of_host(), "this host");
+  return listen_on_first(endpoints_of_interface(name), str_cat("interface '", name, "'"));
+}
+
+Listener listen_facing(const Address& other) {
+  // Connecting a datagram socket sends nothing, but chooses a route.
+  sockaddr_in6 own = other.endpoint;
+  auto* const generic = reinterpret_cast<sockaddr*>(&own);
+  socklen_t size = sizeof(own);
+  const Descriptor trial(checked(socket(own.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), "socket"));
+  checked(connect(trial.get(), generic, size), "finding a route to another host");
+  checked(getsockname(trial.get(), generic, &size), "getsockname");
+  own.sin6_port = 0;  // Where a sockaddr_in has it too.
+  return listen_on_first({own}, "this host");
+}
+
+bool is_loopback(const Address& address) {
+  if (address.endpoint.sin6_family == AF_INET6)
+    return IN6_IS_ADDR_LOOPBACK(&address.endpoint.sin6_addr);
+  sockaddr_in shorter{};
+  std::memcpy(&shorter, &address.endpoint, sizeof(shorter));
+  return ntohl(shorter.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 Descriptor accept_from(const Listener& listener) {

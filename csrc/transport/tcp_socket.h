@@ -25,6 +25,9 @@ struct Listener {
 
 // No name stands for the one that has the host's name, or else the loopback.
 Listener listen_on_interface(const std::string& name);
+// On the interface through which that address is reached.
+Listener listen_facing(const Address& other);
+bool is_loopback(const Address& address);
 // None if no connection is waiting.
 Descriptor accept_from(const Listener& listener);
 // Sets `error` if it fails at once. Else the first read or write reports a failure.

@@ -75,28 +75,35 @@ void test_notices(int64_t count) {
   for (int64_t rank = 0; rank < count; ++rank)
     addresses.push_back(listeners.emplace_back(listen_on_interface("lo")).address);
   addresses[2].secret += 1;  // As if another process had that port by now.
-  std::deque<Messenger> ranks;
-  for (int64_t rank = 0; rank < count; ++rank) {
-    ranks.emplace_back(std::make_unique<Switchboard>(rank, std::move(listeners[rank]), addresses),
-                       other_axes(count, {rank}), [] {});
-    ranks.back().set_status({rank});
+  // The first to be called are stopped: their kernel takes the call, and nothing answers.
+  std::vector<std::optional<Messenger>> ranks(count);
+  const Dims stopped = range(3, 73);
+  const Dims healthy = range(73, count);
+  for (int64_t rank : other_axes(count, stopped)) {
+    ranks[rank]
+        .emplace(std::make_unique<Switchboard>(rank, std::move(listeners[rank]), addresses), rank,
+                 other_axes(count, {rank}), [] {})
+        .set_status({rank});
   }
-  ranks[1].stop();
+  ranks[1].reset();
   // Too few for a connection to every rank at once. Both of its ends are in this process.
   const int64_t at_rest = open_descriptors();
   const rlimit limit{static_cast<rlim_t>(at_rest + count), static_cast<rlim_t>(at_rest + count)};
   checked(setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
 
-  expect(comes_true([&] { return std::ssize(ranks[0].call_roll()) == count - 3; }));
-  for (const auto& [rank, status] : ranks[0].call_roll()) expect(status.started == rank);
-  for (int64_t rank = 1; rank < count; ++rank) expect(ranks[0].is_gone(rank, 1, 0s) == (rank < 3));
-  ranks[0].announce_abort({"for a reason", 7});
-  for (int64_t rank = 3; rank < count; ++rank) {
-    expect(comes_true([&] { return ranks[rank].heard_abort().has_value(); }));
-    expect(ranks[rank].heard_abort().value_or(Messenger::Abort()).reason == "for a reason");
+  // NOLINTBEGIN(bugprone-unchecked-optional-access)
+  Messenger& first = *ranks[0];
+  expect(comes_true([&] { return first.call_roll().size() == healthy.size(); }));
+  for (const auto& [rank, status] : first.call_roll()) expect(status.started == rank);
+  for (int64_t rank = 1; rank < count; ++rank) expect(first.is_gone(rank, 1, 0s) == (rank < 3));
+  first.announce_abort({"for a reason", 7});
+  for (int64_t rank : healthy) {
+    expect(comes_true([&] { return ranks[rank]->heard_abort().has_value(); }));
+    expect(ranks[rank]->heard_abort()->reason == "for a reason");
   }
-  expect(!ranks[2].heard_abort());
-  expect(comes_true([&] { return open_descriptors() == at_rest; }));
+  expect(!ranks[2]->heard_abort());
+  // NOLINTEND(bugprone-unchecked-optional-access)
+  expect(comes_true([&] { return open_descriptors() == at_rest + std::ssize(stopped); }));
 }
 
 }  // namespace

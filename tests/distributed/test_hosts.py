@@ -1,6 +1,7 @@
 """Groups of several hosts: their results, what they cost, and their faults."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -117,8 +118,8 @@ def test_a_ranks_costs_do_not_grow_with_the_job(hosts):
     for own, alike in zip(many, itertools.cycle(few)):
         assert own.transport_threads == alike.transport_threads > 0
         assert own.ring_bytes == alike.ring_bytes > 0
-    # A leader has one partner among two hosts, and three among four.
-    assert [each.descriptors for each in many] == [few[0].descriptors + 2, few[1].descriptors] * 4
+    # A leader has one partner among two hosts, and three among four. Each takes three sockets.
+    assert [each.descriptors for each in many] == [few[0].descriptors + 6, few[1].descriptors] * 4
     assert all(1 <= each.arrays_sent < 2 for each in few + many)
     assert len({each.checksum for each in many}) == 1
 
@@ -223,6 +224,51 @@ def send_before_the_link_is_back():
 
 def test_a_host_that_is_out_of_reach_for_a_while_is_not_dead(hosts):
     run_ranks(2, send_before_the_link_is_back, prepare=hosts((0, 1)), timeout=60)
+
+
+def lose_a_host_and_its_address(call):
+    dist.barrier()
+    if dist.get_rank() == 1:
+        if call == "recv":
+            dist.send(of(1), 2)
+        time.sleep(1)
+        # As when a container is removed. The shell outlives this process by a moment.
+        subprocess.Popen(["sh", "-c", "sleep 0.3; ip link set wire down"])
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(3)
+    if call == "all_reduce":
+        expect_failure("rank 1 died")
+    elif dist.get_rank() == 2:
+        dist.recv(torch.zeros_like(of(1)), 1)
+        with pytest.raises(RuntimeError, match="rank 1 died"):
+            dist.recv(torch.zeros(1), 1)
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "recv"])
+def test_a_dead_rank_is_named_though_its_address_has_gone(hosts, call):
+    layout = (0, 1, 0)
+    run_ranks(
+        3, lose_a_host_and_its_address, prepare=hosts(layout), may_die=[1], timeout=60, call=call
+    )
+
+
+def send_both_ways():
+    peer, received = 1 - dist.get_rank(), torch.zeros_like(of(0))
+    dist.send(of(dist.get_rank()), peer)
+    dist.recv(received, peer)
+    same(received, of(peer))
+    dist.barrier()
+
+
+def leave_rank_0_its_loopback(network, rank):
+    network(rank)
+    if rank == 0:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def test_a_host_that_knows_itself_only_by_its_loopback_is_reached(hosts):
+    prepare = functools.partial(leave_rank_0_its_loopback, hosts((0, 1)))
+    run_ranks(2, send_both_ways, prepare=prepare, timeout=60)
 
 
 def impatient_group():
