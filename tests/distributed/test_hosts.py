@@ -119,7 +119,7 @@ def test_a_ranks_costs_do_not_grow_with_the_job(hosts):
         assert own.transport_threads == alike.transport_threads > 0
         assert own.ring_bytes == alike.ring_bytes > 0
     # A leader has one partner among two hosts, and three among four. Each takes three sockets.
-    assert [each.descriptors for each in many] == [few[0].descriptors + 6, few[1].descriptors] * 4
+    assert [each.sockets for each in many] == [few[0].sockets + 6, few[1].sockets] * 4
     assert all(1 <= each.arrays_sent < 2 for each in few + many)
     assert len({each.checksum for each in many}) == 1
 
@@ -279,6 +279,7 @@ def impatient_group():
 
 
 def stall(victim, is_stopped):
+    others = dist.new_group([rank for rank in range(4) if rank != victim])
     group, pid = impatient_group(), [os.getpid()]
     dist.broadcast_object_list(pid, victim)
     if dist.get_rank() == victim:
@@ -287,6 +288,7 @@ def stall(victim, is_stopped):
     else:
         silence = rf"; ranks \[{victim}\] do not answer" if is_stopped else "(?!;)"
         expect_failure(rf"timed out .*: ranks \[{victim}\] have not arrived{silence}", group)
+        dist.barrier(others)  # Else the victim could still answer one of them.
         os.kill(pid[0], signal.SIGCONT)
     dist.barrier()
     expect_failure("timed out", group)

@@ -66,6 +66,7 @@ class Costs:
     threads: int
     transport_threads: int
     descriptors: int
+    sockets: int
     ring_bytes: int
     #: The bytes that leave its host, headers included, as a multiple of the array's.
     arrays_sent: float
@@ -96,10 +97,12 @@ def measure_costs(repeats=3):
     torch.testing.assert_close(result, sum(map(array_of, range(dist.get_world_size()))))
     names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     rings = re.findall(r"(\w+)-(\w+) .*memfd:torch-pjrt", Path("/proc/self/maps").read_text())
+    descriptors = list(Path("/proc/self/fd").iterdir())
     costs = Costs(
         len(names),
         sum(bool(re.search("gloo|courier|messenger|transport", name)) for name in names),
-        len(os.listdir("/proc/self/fd")),
+        len(descriptors),
+        sum(each.is_socket() for each in descriptors),
         sum(int(end, 16) - int(begin, 16) for begin, end in rings),
         sent / repeats / result.nbytes,
         seconds / repeats,
