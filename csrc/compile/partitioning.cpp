@@ -255,11 +255,10 @@ class Planner {
 
 CompileOptions for_partitions(CompileOptions options, int64_t count) {
   options.target.partitions = count;
-  options.target.has_shard_kernels = std::exchange(options.target.cpu_kernels, false);
-  // Devices that got different answers would wait for each other.
-  options.target.polls_for_interrupts = false;
-  // The partitioner would gather the operands of cuDNN's call.
-  options.target.passes_cudnn_check = nullptr;
+  options.target.has_shard_kernels = options.target.cpu_kernels;
+  // The partitioner would gather their operands, and devices that got different answers about an
+  // interrupt would wait for each other.
+  options.target.forbid_custom_calls();
   return options;
 }
 

@@ -15,6 +15,11 @@ enum class Precision : uint8_t { kDefault, kHigh, kHighest };
 
 // What the compiler of a function accepts, and what it needs. Lowerings ask this, not the plugin.
 struct Target {
+  void forbid_custom_calls() {
+    cpu_kernels = polls_for_interrupts = false;
+    passes_cudnn_check = nullptr;
+  }
+
   // The function may call the tuned kernels of csrc/cpu.
   bool cpu_kernels = false;
   // A loop may call ir::kInterruptFunction.

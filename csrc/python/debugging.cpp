@@ -72,9 +72,7 @@ std::string pending_graph(const std::optional<std::vector<at::Tensor>>& tensors,
   trace::Cut cut = runtime.tape().preview(storages);
   cut.keep_only_what_outputs_need();
   compile::CompileOptions options = runtime.compile_options();
-  options.target.cpu_kernels = false;
-  options.target.polls_for_interrupts = false;
-  options.target.passes_cudnn_check = nullptr;
+  options.target.forbid_custom_calls();
   if (format == "stablehlo") options.target = hlo::portable_target();
   options.source_lines = options.source_lines && source_lines;
   return debug::graph_text(format, compile::ScalarPlan(cut.graph, nullptr).bind(cut.computation()),
