@@ -4,11 +4,11 @@
 
 #include <deque>
 #include <map>
-#include <memory>
 #include <optional>
 
 #include "base/type.h"
 #include "transport/link.h"
+#include "transport/scratch.h"
 
 namespace torch_pjrt::transport {
 
@@ -22,12 +22,12 @@ struct alignas(kUnit) Envelope {
 
 struct Message {
   explicit Message(const Envelope& envelope)
-      : envelope(envelope), data(std::make_unique_for_overwrite<std::byte[]>(envelope.bytes())) {}
+      : envelope(envelope), data(make_scratch(envelope.bytes())) {}
 
   std::span<std::byte> rest() const { return {data.get() + moved, envelope.bytes() - moved}; }
 
   Envelope envelope;
-  std::unique_ptr<std::byte[]> data;
+  Scratch data;
   size_t moved = 0;
 };
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 
+#include "transport/scratch.h"
+
 namespace torch_pjrt::transport {
 namespace {
 
@@ -169,8 +171,8 @@ void Meeting::reduce_pieces(const Reducer& reducer, const std::byte* partial, co
   const Pieces chunks = in_chunks(pieces, kChunkBytes / size_of(dtype));
   const int64_t bytes = call_.signature.elements * size_of(dtype);
   const int64_t stride = std::min(kChunkBytes, bytes);
-  const auto room = std::make_unique_for_overwrite<std::byte[]>(2 * stride);
-  const auto sums = std::make_unique_for_overwrite<std::byte[]>(hosts_.count() > 2 ? bytes : 0);
+  const auto room = make_scratch(2 * stride);
+  const auto sums = make_scratch(hosts_.count() > 2 ? bytes : 0);
   // Where this host's latest sums for each host are.
   std::vector<const std::byte*> latest(hosts_.count(), partial);
   auto half = static_cast<int64_t>(std::bit_floor<uint64_t>(hosts_.count() - 1));

@@ -37,7 +37,7 @@ class Operation {
   Greeting greeting_;
   // The sum of the balances of the other hosts' ranks.
   uint64_t remote_balance_ = 0;
-  std::vector<std::unique_ptr<std::byte[]>> scratch_;
+  std::vector<Scratch> scratch_;
   Steps steps_;
 };
 

@@ -235,9 +235,7 @@ void TwoLevelPlan::hand_back(std::span<std::byte> array, int64_t except) {
 }
 
 std::span<std::byte> TwoLevelPlan::scratch(size_t bytes) {
-  return {
-      operation_.scratch_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get(),
-      bytes};
+  return {operation_.scratch_.emplace_back(make_scratch(bytes)).get(), bytes};
 }
 
 }  // namespace torch_pjrt::transport
