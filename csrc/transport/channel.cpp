@@ -61,9 +61,10 @@ std::optional<Frame> Channel::receive(uint64_t secret) {
     header_bytes_read_ = 0;
     arriving_.emplace(header_.envelope);
   }
-  arriving_->moved += read_some(arriving_->rest());
-  if (!arriving_->rest().empty()) return std::nullopt;
-  Frame frame{header_.notice, std::move(*arriving_)};
+  Message& body = *arriving_;
+  body.moved += read_some(body.rest());
+  if (!body.rest().empty()) return std::nullopt;
+  Frame frame{header_.notice, std::move(body)};
   arriving_.reset();
   return frame;
 }
