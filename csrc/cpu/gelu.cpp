@@ -2,8 +2,8 @@
 // configuration says whether it is the approximation by tanh. A result may replace an operand.
 //
 // GELU is x times a step from 0 to 1, and its slope is another such step. Each is a piecewise
-// polynomial whose coefficients fit in registers, which costs a third of an exponential and a
-// division.
+// polynomial whose coefficients fit in registers, which takes half as long as a formula with an
+// exponential.
 #include <array>
 
 #include "cpu/kernels.h"
@@ -14,7 +14,7 @@
 namespace torch_pjrt::cpu {
 namespace {
 
-// A function with f(x) + f(-x) = 1 that is negligible below -6. It is within 1e-7.
+// A function with f(x) + f(-x) = 1 that is negligible below -6. Its error is about 1e-7.
 class SmoothStep {
  public:
   // Each piece meets `exact` at Chebyshev's extrema. The last stays zero.

@@ -69,20 +69,19 @@ template <typename Terms, int kRows, int kVectors>
   for (const float* end = block.right + column + block.depth * kPanel; right != end;
        right += kPanel)
     add_term(right);
-  const auto store = [&](const float* added, int64_t added_row) __attribute__((always_inline)) {
-    float* to = out;
+  const float* added = block.is_first ? block.bias + column : out;
+  const int64_t added_row = block.is_first ? 0 : block.sums_row;
+  float* to = out;
 #pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i, to += block.sums_row, added += added_row) {
-      if (i == rows) break;
-      asm("" : "+r"(to), "+r"(added));  // Else all the addresses are worked out ahead, and spilled.
+  for (int i = 0; i < kRows; ++i, to += block.sums_row, added += added_row) {
+    if (i == rows) break;
+    asm("" : "+r"(to), "+r"(added));  // Else all the addresses are worked out ahead, and spilled.
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) {
-        *reinterpret_cast<Vector*>(to + j * kLanes) =
-            sums[i][j] + *reinterpret_cast<const Vector*>(added + j * kLanes);
-      }
+    for (int j = 0; j < kVectors; ++j) {
+      *reinterpret_cast<Vector*>(to + j * kLanes) =
+          sums[i][j] + *reinterpret_cast<const Vector*>(added + j * kLanes);
     }
-  };
-  store(block.is_first ? block.bias + column : out, block.is_first ? 0 : block.sums_row);
+  }
 }
 
 template <typename Terms, int kRows>
