@@ -87,7 +87,8 @@ class Backend final : public c10d::Backend {
 };
 
 using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
-    const c10::intrusive_ptr<c10d::Store>&, int64_t rank, int64_t size)>;
+    const c10::intrusive_ptr<c10d::Store>&, int64_t rank, int64_t size,
+    const std::string& interface)>;
 
 // PyTorch ships no Gloo headers, so Python makes the Gloo backend if other hosts call for one.
 transport::Rendezvous rendezvous_at(const c10::intrusive_ptr<c10d::Store>& store,

@@ -16,9 +16,9 @@ transport::Rendezvous rendezvous_at(const c10::intrusive_ptr<c10d::Store>& store
           },
       .connect_wire =
           [store, make_gloo = std::move(make_gloo)](const std::string& prefix, int64_t rank,
-                                                    int64_t size) {
-            return wire_over(
-                make_gloo(c10::make_intrusive<c10d::PrefixStore>(prefix, store), rank, size));
+                                                    int64_t size, const std::string& interface) {
+            return wire_over(make_gloo(c10::make_intrusive<c10d::PrefixStore>(prefix, store), rank,
+                                       size, interface));
           },
       .check_interrupt = std::move(check_interrupt)};
 }

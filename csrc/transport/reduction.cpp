@@ -166,6 +166,7 @@ void reduce(Reduction reduction, DType dtype, Sources sources, std::span<std::by
 
 Reducer::Reducer(Reduction reduction, DType dtype, int64_t ranks)
     : dtype_(dtype), partial_reduction_(reduction), partial_dtype_(dtype) {
+  // Two arrays are reduced in one step, with no partial result.
   if (ranks == 2 || reduction >= Reduction::kMin) return;
   if (is_half(dtype)) partial_dtype_ = DType::kF32;
   if (reduction != Reduction::kAverage) return;

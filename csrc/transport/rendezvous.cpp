@@ -195,7 +195,8 @@ class Connector {
   }
 
   void connect_hosts() {
-    Listener listener = listen_on_interface(first_gloo_interface());
+    const std::string interface = first_gloo_interface();
+    Listener listener = listen_on_interface(interface);
     std::vector<Address> addresses = exchange_addresses("listener", listener.address);
     // A host's name may lead to its loopback. Gloo can do with that, as only one of a pair calls.
     const auto outside = std::ranges::find_if_not(addresses, is_loopback);
@@ -207,7 +208,7 @@ class Connector {
         std::make_unique<Switchboard>(self_.rank, std::move(listener), std::move(addresses));
     const int64_t host = out_.hosts.host_of[self_.rank];
     if (out_.hosts.ranks[host][0] == self_.rank)
-      out_.wire = rendezvous_.connect_wire(key("wire", 0), host, out_.hosts.count());
+      out_.wire = rendezvous_.connect_wire(key("wire", 0), host, out_.hosts.count(), interface);
   }
 
   std::string name_of(int64_t rank) const {

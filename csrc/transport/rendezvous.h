@@ -32,8 +32,10 @@ struct Rendezvous {
   std::function<void(const std::string& key, const std::string& value)> put;
   // Empty if the key is not there.
   std::function<std::string(const std::string& key)> get;
-  // Called on the `size` leaders together. The prefix is one that the store has never seen.
-  std::function<std::shared_ptr<Wire>(const std::string& prefix, int64_t rank, int64_t size)>
+  // Called on the `size` leaders together. The prefix is one that the store has never seen, and the
+  // interface is empty unless the user chose one.
+  std::function<std::shared_ptr<Wire>(const std::string& prefix, int64_t rank, int64_t size,
+                                      const std::string& interface)>
       connect_wire;
   // Both are called while waiting, and may throw. The second gets the members that are waited for.
   std::function<void()> check_interrupt;

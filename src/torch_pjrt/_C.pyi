@@ -106,7 +106,7 @@ class Backend(c10d.Backend):
         rank: int,
         members: Sequence[int],
         timeout: timedelta,
-        make_gloo: Callable[[c10d.Store, int, int], c10d.Backend],
+        make_gloo: Callable[[c10d.Store, int, int, str], c10d.Backend],
     ) -> None: ...
     @property
     def local_size(self) -> int: ...

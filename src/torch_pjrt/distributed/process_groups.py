@@ -53,7 +53,9 @@ def _create(
     return backend
 
 
-def _make_lazy_gloo(timeout: timedelta, store: dist.Store, rank: int, size: int) -> c10d.Backend:
+def _make_lazy_gloo(
+    timeout: timedelta, store: dist.Store, rank: int, size: int, interface: str
+) -> c10d.Backend:
     """Gloo as PyTorch would set it up, but that it connects only the ranks that use each other."""
     gloo: Any = c10d.ProcessGroupGloo  # Its stubs lack the options.
     transport = os.environ.get("GLOO_DEVICE_TRANSPORT") or "TCP"
@@ -65,8 +67,8 @@ def _make_lazy_gloo(timeout: timedelta, store: dist.Store, rank: int, size: int)
         )
     is_lazy = transport == "TCP"  # The others cannot be.
     options = gloo._Options()
-    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        options._devices = [gloo.create_device(interface=name, lazy_init=is_lazy)]
+    if interface:
+        options._devices = [gloo.create_device(interface=interface, lazy_init=is_lazy)]
     else:
         options._devices = [gloo.create_default_device(lazy_init=is_lazy)]
     options._timeout = timeout
