@@ -24,6 +24,7 @@ CALLS = {
     "matmul": lambda new, n: new(n, 300, 200) @ new(400, 200).T,
     "sum": lambda new, n: last(new(n, 30, 50, 60)).sum(2, keepdim=True),
     "cat": lambda new, n: torch.cat([last(new(n, c, 50, 60)) for c in (20, 31, 20)], 1),
+    "ragged cat": lambda new, n: torch.cat([new(length, 13, n * 5) for length in range(1, 61)]),
     "pad": lambda new, n: F.pad(last(new(n, 30, 50, 60)), (1, 2, -3, 4)),
     "reflect": lambda new, n: F.pad(last(new(n, 30, 50, 60)), (1, 2, 3, 4), "reflect"),
     "topk": lambda new, n: new(n, 300, 200).topk(17, 1),
