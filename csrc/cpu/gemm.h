@@ -14,8 +14,7 @@
 
 namespace torch_pjrt::cpu {
 
-// The left operand is asked for in blocks of at most this size.
-constexpr int64_t kBlockRows = 48;
+// A block of the left operand is at most this deep.
 constexpr int64_t kBlockDepth = 512;
 // A row of the buffer for such a block. A power of two would crowd the cache's sets.
 constexpr int64_t kBufferRow = kBlockDepth + 16;

@@ -10,8 +10,12 @@ constexpr int64_t kLine = kLineBytes / sizeof(float);
 // A panel is larger than the first-level cache, so it is fetched this far ahead.
 constexpr int64_t kTermsAhead = 8;
 
-template <int kWidth>
+// So many terms before its end, a tile fetches the place of its sums into the first-level cache.
+constexpr int64_t kLastTerms = 8;
+
+template <int kWidth, bool kFetches = true>
 struct FloatTerms {
+  static constexpr bool kFetchesTerms = kFetches;
   static constexpr int64_t kLanes = kWidth;
   using Vector = VectorOf<kWidth>::Type;
   static void add(Vector& sum, const float* left, const float* right) {
@@ -42,15 +46,22 @@ template <typename Terms, int kRows, int kVectors>
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) Terms::add(sums[i][j], lefts[i] + at, term + j * kLanes);
     }
-    for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
-      __builtin_prefetch(term + kTermsAhead * kPanel + j);
-    __builtin_prefetch(lefts[kRows - 1] + at + kTermsAhead * step);
+    if constexpr (Terms::kFetchesTerms) {
+      for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
+        __builtin_prefetch(term + kTermsAhead * kPanel + j);
+      __builtin_prefetch(lefts[kRows - 1] + at + kTermsAhead * step);
+    }
     at += step;
     asm("" : "+r"(at));  // Else two terms would need more pointers than there are registers.
   };
   const int64_t rows = std::min<int64_t>(kRows, block.rows - row);
+  const auto add_terms_before = [&](int64_t term) __attribute__((always_inline)) {
+    for (const float* end = block.right + column + term * kPanel; right < end; right += kPanel)
+      add_term(right);
+  };
   if (block.prefetches != nullptr) {
-    int64_t fetches = block.depth / kTermsPerFetch;
+    const int64_t early = std::max<int64_t>(block.depth - kLastTerms, 0);
+    int64_t fetches = early / kTermsPerFetch;
     const auto add_terms_fetching = [&](Lines lines) __attribute__((always_inline)) {
       const int64_t count = std::min(fetches, lines.size());
       fetches -= count;
@@ -65,10 +76,17 @@ template <typename Terms, int kRows, int kVectors>
     for (Lines& lines : block.prefetches->blocks) {
       if (lines.size() != 0 && fetches != 0) lines = add_terms_fetching(lines);
     }
+    if (block.prefetches->includes_sums) {
+      add_terms_before(early);
+      const float* place = out;
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows; ++i, place += block.sums_row) {
+        asm("" : "+r"(place));
+        for (int64_t j = 0; j < kVectors * kLanes; j += kLine) __builtin_prefetch(place + j, 1);
+      }
+    }
   }
-  for (const float* end = block.right + column + block.depth * kPanel; right != end;
-       right += kPanel)
-    add_term(right);
+  add_terms_before(block.depth);
   const float* added = block.is_first ? block.bias + column : out;
   const int64_t added_row = block.is_first ? 0 : block.sums_row;
   float* to = out;
@@ -114,6 +132,7 @@ template <typename Terms>
 
 #ifdef __x86_64__
 struct PairTerms {
+  static constexpr bool kFetchesTerms = true;
   static constexpr int64_t kLanes = 16;
   using Vector = Sixteen;
   [[gnu::target(TORCH_PJRT_AVX512)]] static void add(Vector& sum, const float* left,
@@ -150,6 +169,9 @@ Lines::Lines(Matrix block, int64_t rows, int64_t columns) {
 void multiply_block(const Block& block) {
 #ifdef __x86_64__
   if (block.in_pairs) return multiply_pairs(block);
+  // Zen 4 takes two cycles for each vector, and its own prefetcher keeps up with that.
+  if (has_avx512() && __builtin_cpu_is("amdfam19h"))
+    return with_avx512([&]<int kLanes> { multiply_tiles<FloatTerms<kLanes, false>>(block); });
 #endif
   with_widest_vectors([&]<int kLanes> { multiply_tiles<FloatTerms<kLanes>>(block); });
 }

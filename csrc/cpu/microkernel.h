@@ -44,7 +44,7 @@ class Lines {
 struct Prefetches {
   // The more urgent comes first.
   std::array<Lines, 2> blocks;
-  // Whether a tile first fetches the place of its own sums.
+  // Whether a tile fetches the place of its own sums.
   bool includes_sums = false;
 };
 

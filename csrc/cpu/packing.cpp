@@ -68,12 +68,51 @@ TORCH_PJRT_VECTORIZED void copy_by_eights(Strided from, int64_t rows, int64_t co
   }
 }
 
-void copy_panel_rows(Strided from, int64_t rows, float* to, int64_t to_row) {
+#ifdef __x86_64__
+// Four perfect shuffles transpose sixteen vectors. Each cache line is read or written at once.
+void transpose_by_sixteens(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
+  const auto transpose_at = [=](int64_t i, int64_t j) {
+    Sixteen a[16];
+    Sixteen b[16];
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k)
+      a[k] = *reinterpret_cast<const Sixteen*>(from.data + i + (j + k) * from.column);
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; ++round) {
+#pragma GCC unroll 8
+      for (int k = 0; k < 8; ++k) {
+        b[2 * k] = __builtin_shufflevector(a[k], a[k + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21,
+                                           6, 22, 7, 23);
+        b[2 * k + 1] = __builtin_shufflevector(a[k], a[k + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
+                                               13, 29, 14, 30, 15, 31);
+      }
+#pragma GCC unroll 16
+      for (int k = 0; k < 16; ++k) a[k] = b[k];
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k) *reinterpret_cast<Sixteen*>(to + (i + k) * to_row + j) = a[k];
+  };
+  with_avx512([=]<int> {
+    if (to_row <= kPanel) {
+      for (int64_t j = 0; j < columns; j += 16) {
+        for (int64_t i = 0; i < rows; i += 16) transpose_at(i, j);
+      }
+    } else {
+      for (int64_t i = 0; i < rows; i += 16) {
+        for (int64_t j = 0; j < columns; j += 16) transpose_at(i, j);
+      }
+    }
+  });
+}
+#endif
+
+template <int64_t kColumns>
+void copy_whole_vectors(Strided from, int64_t rows, float* to, int64_t to_row) {
   with_widest_vectors([=]<int kLanes> {
     using Vector = VectorOf<kLanes>::Type;
     for (int64_t i = 0; i < rows; ++i) {
 #pragma GCC unroll 8
-      for (int64_t j = 0; j < kPanel; j += kLanes) {
+      for (int64_t j = 0; j < kColumns; j += kLanes) {
         *reinterpret_cast<Vector*>(to + i * to_row + j) =
             *reinterpret_cast<const Vector*>(from.data + i * from.row + j);
         if (j % 16 == 0) __builtin_prefetch(from.data + (i + 8) * from.row + j);
@@ -151,7 +190,14 @@ void store_rows(Strided sums, int64_t rows, int64_t columns, const float* bias, 
 }  // namespace
 
 void copy_block(Strided from, int64_t rows, int64_t columns, float* to, int64_t to_row) {
-  if (from.column == 1 && columns == kPanel) return copy_panel_rows(from, rows, to, to_row);
+  if (from.column == 1 && columns == kPanel)
+    return copy_whole_vectors<kPanel>(from, rows, to, to_row);
+  if (from.column == 1 && columns == kBlockRows)
+    return copy_whole_vectors<kBlockRows>(from, rows, to, to_row);
+#ifdef __x86_64__
+  if (from.column != 1 && rows % 16 == 0 && columns % 16 == 0 && has_avx512())
+    return transpose_by_sixteens(from, rows, columns, to, to_row);
+#endif
   copy_by_eights(from, rows, columns, to, to_row);
 }
 

@@ -11,6 +11,8 @@ namespace torch_pjrt::cpu {
 
 // The right operand and the result of a product pass through panels of this many columns.
 constexpr int64_t kPanel = 64;
+// The left operand passes through blocks of this many rows.
+constexpr int64_t kBlockRows = 48;
 
 struct Strided {
   const float* data;
