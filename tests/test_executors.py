@@ -387,39 +387,3 @@ def test_a_kernel_gets_the_tensors_that_only_it_reads():
     x, labels = torch.randn(3, 5), torch.tensor([[3, 0, -1, 0, 0]] * 3)
     gradient = torch.func.grad(F.multilabel_margin_loss)
     same(gradient(x.to("xla"), labels.to("xla")), gradient(x, labels))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_small_interpreted_arithmetic_gives_the_cpus_bits(dtype):
-    def program(x):
-        views = x, x[..., 3:40], x[:, :1], x.transpose(0, 1), x[..., :1], x[..., ::2], x[1, 2, 3]
-        results = [x.float(), x.bfloat16().float(), x.add(x, alpha=2), x**3, x.float().rsqrt()]
-        for a in views:
-            results += [-a, a**2, a.bfloat16(), a.clone().mul_(a)]
-            partners = (a, a[:1], a[..., :1], a[0]) if a.dim() else (x,)
-            results += [
-                op(a, b) for op in (torch.add, torch.sub, torch.mul, torch.div) for b in partners
-            ]
-        return results
-
-    _C.set_executor("interpret")
-    x = torch.randn(3, 5, 67).to(dtype)
-    x[0, 0, :4] = torch.tensor([0, torch.inf, torch.nan, 1e-39])
-    same(program(x.to("xla")), program(x), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (4, 64), (67, 1), (33, 19), (1, 1024)])
-def test_small_interpreted_ops_along_rows(depth, columns):
-    def program(row, weight, bias, picks):
-        results = [row @ weight[:, :1].expand(-1, columns), bias.view(1, -1).addmm_(row, weight)]
-        for each in (weight, weight.T.contiguous().T, weight.repeat(2, 2)[:depth, :columns]):
-            results += [row @ each, row[0] @ each, bias.addmm(row, each), bias[0].addmm(row, each)]
-            results += [bias.addmm(row, each, alpha=2), bias.addmm(row, each, beta=0)]
-            results += [each.gather(1, picks), each[:1].gather(-1, picks[:1, :1])]
-            results += [each[:3].logsumexp(-1), each[0].logsumexp(0, True), each.logsumexp(0)]
-        return results
-
-    _C.set_executor("interpret")
-    given = torch.randn(1, depth), torch.randn(depth, columns), torch.randn(columns)
-    given += (torch.randint(columns, (depth, 3)),)
-    same(program(*(each.to("xla") for each in given)), program(*given), rtol=1e-5, atol=1e-5)

@@ -42,6 +42,7 @@ def check(cases, dtype, gradients=True):
 def test_matmul(dtype):
     sizes = [(1, 577, 131), (3, 4200, 1030), (130, 300, 2), (5, 1101, 333), (17, 640, 1300)]
     sizes += [(70, 33, 49), (1200, 1030, 70), (40, 1, 900), (9, 2, 2000), (300, 1026, 304)]
+    sizes += [(2048, 48, 80), (96, 7, 64)]
     cases = []
     for (rows, depth, columns), *flips in itertools.product(sizes, (False, True), (False, True)):
         shapes = (rows, depth), (depth, columns)
@@ -262,6 +263,14 @@ def test_resampling_and_pooling():
         lambda x: F.avg_pool2d(x, (40, 3), padding=(3, 1), ceil_mode=True),
     ]
     check([(function, image) for function in functions], torch.float32)
+
+
+@pytest.mark.parametrize("count", [1, 3, 50])
+def test_joining_large_tensors(count):
+    for dtype, dim in ((torch.uint8, 0), (torch.float32, 1), (torch.bfloat16, -1)):
+        whole = (9 * torch.rand(53, 53, 301)).to(dtype)
+        parts = [whole.narrow(dim, i, whole.size(dim) - i).contiguous() for i in range(count)]
+        same(torch.cat([each.to("xla") for each in parts], dim), torch.cat(parts, dim))
 
 
 def test_joining_many_tensors():

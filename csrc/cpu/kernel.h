@@ -63,6 +63,8 @@ struct Kernel {
   void (*run)(const KernelCall&);
   // So many results, from the first, are written over the operands in the same positions.
   int in_place = 0;
+  // Whether it lets the first result be either over the first operand or apart from it.
+  bool may_overwrite = false;
 };
 
 }  // namespace torch_pjrt::cpu

@@ -75,9 +75,10 @@ TORCH_PJRT_WIDELY_VECTORIZED void differentiate_rows(const KernelCall& call, Ran
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i) {
       const float normal = (x[i] - mean) * scale;
-      output[row * width + i] = (grad[i] * weight[i] - shift - normal * slope) * scale;
-      sums[i] += grad[i] * normal;
-      sums[width + i] += grad[i];
+      const float given = grad[i];
+      output[row * width + i] = (given * weight[i] - shift - normal * slope) * scale;
+      sums[i] += given * normal;
+      sums[width + i] += given;
     }
   }
 }
@@ -224,10 +225,11 @@ void gradient_sums(const KernelCall& call) {
 
 const Kernel kLayerNorm{
     "torch_pjrt.layer_norm", {f32(2), f32(1), f32(1)}, {f32(2), f32(1), f32(1)}, layer_norm};
-const Kernel kLayerNormBackward{"torch_pjrt.layer_norm_backward",
-                                {f32(2), f32(2), f32(1), f32(1), f32(1)},
-                                {f32(2), f32(1), f32(1)},
-                                layer_norm_backward};
+const Kernel kLayerNormBackward{.name = "torch_pjrt.layer_norm_backward",
+                                .operands = {f32(2), f32(2), f32(1), f32(1), f32(1)},
+                                .results = {f32(2), f32(1), f32(1)},
+                                .run = layer_norm_backward,
+                                .may_overwrite = true};
 // ([sample, channel, place]) -> each channel's mean, variance and deviation, given the bits of the
 // variance's divisor.
 const Kernel kMoments{"torch_pjrt.moments", {f32(3)}, {f32(), f32(), f32()}, moments};

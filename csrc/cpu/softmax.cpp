@@ -16,12 +16,18 @@ TORCH_PJRT_WIDELY_VECTORIZED void softmax_rows(const KernelCall& call, Range row
     float largest = -HUGE_VALF;  // A NaN is passed over here, and spoils the sum.
 #pragma omp simd reduction(max : largest)
     for (int64_t i = 0; i < width; ++i) largest = x[i] > largest ? x[i] : largest;
-    const auto sum = static_cast<float>(
-        sum_over(width, [&](int64_t i) { return y[i] = exponential(x[i] - largest); }));
-    const float correction = is_logarithm ? std::log(sum) : 1 / sum;
+    const auto power = [&](int64_t i)
+                           __attribute__((always_inline)) { return exponential(x[i] - largest); };
+    if (is_logarithm) {
+      const float correction = std::log(static_cast<float>(sum_over(width, power)));
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i)
-      y[i] = is_logarithm ? x[i] - largest - correction : y[i] * correction;
+      for (int64_t i = 0; i < width; ++i) y[i] = x[i] - largest - correction;
+    } else {
+      const float factor =
+          1 / static_cast<float>(sum_over(width, [&](int64_t i) { return y[i] = power(i); }));
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) y[i] *= factor;
+    }
   }
 }
 
@@ -54,11 +60,16 @@ void for_each_row(const KernelCall& call) {
 
 }  // namespace
 
-const Kernel kSoftmax{"torch_pjrt.softmax", {f32(2)}, {f32(2)}, for_each_row<softmax_rows>};
-const Kernel kSoftmaxBackward{"torch_pjrt.softmax_backward",
-                              {f32(2), f32(2)},
-                              {f32(2)},
-                              for_each_row<softmax_gradient_rows>,
-                              1};
+const Kernel kSoftmax{.name = "torch_pjrt.softmax",
+                      .operands = {f32(2)},
+                      .results = {f32(2)},
+                      .run = for_each_row<softmax_rows>,
+                      .may_overwrite = true};
+const Kernel kSoftmaxBackward{.name = "torch_pjrt.softmax_backward",
+                              .operands = {f32(2), f32(2)},
+                              .results = {f32(2)},
+                              .run = for_each_row<softmax_gradient_rows>,
+                              .in_place = 1,
+                              .may_overwrite = true};
 
 }  // namespace torch_pjrt::cpu

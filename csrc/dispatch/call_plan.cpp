@@ -180,7 +180,8 @@ ir::PrimitivePtr make_primitive(BoundLowering bound, interpret::BoundOp evaluate
                         interpret::bind_adam_kernel(evaluate));
   primitive.works_in_place =
       plan.new_tensors.empty() || (evaluate.is_pointwise && evaluate.out_form);
-  primitive.evaluate = interpret::evaluation_of(std::move(evaluate), bound.signature.common);
+  evaluate.loop = interpret::loop_for(evaluate, bound.signature.common);
+  primitive.evaluate = std::move(evaluate);
   bound.reads = plan.reads;
   primitive.lower = std::move(bound);
   return intern(std::move(primitive), std::move(key));

@@ -61,7 +61,7 @@ class OpRun {
     fill_holes(true);
     if (bound_.own_kernel != nullptr) {
       const auto result = [this](size_t i) { return returned(i); };
-      if (bound_.own_kernel({bound_.op, stack_, result, call_})) return true;
+      if (bound_.own_kernel({bound_.op, stack_, result, call_, *bound_.direct_call})) return true;
     }
     if (bound_.needs_own_kernel) return false;
     if (bound_.out_form && may_use_out_form) {
@@ -110,11 +110,13 @@ class OpRun {
     if (!given.result) {
       made = given.operand ? operand_tensor(call_, *given.operand)
                            : unread_zeros(given.geometry, false);
-    } else if (given.operand && may_overwrite_ && call_.try_reuse(*given.result, *given.operand)) {
+    } else if (!given.operand) {
+      made = fresh_result(*given.result);
+    } else if (may_overwrite_ && call_.try_reuse(*given.result, *given.operand)) {
       made = result_tensor(call_, *given.result);
     } else {
       made = result_tensor(call_, *given.result);
-      if (given.operand) made.copy_(operand_tensor(call_, *given.operand));
+      made.copy_(operand_tensor(call_, *given.operand));
     }
     if (given.is_conj) made._set_conj(true);
     if (given.is_neg) made._set_neg(true);
@@ -131,14 +133,16 @@ class OpRun {
     for (const auto& [result, made] : written_) {
       if (result == *wanted.result) return made;
     }
-    if (bound_.is_pointwise && may_overwrite_ && !call_.results[*wanted.result]) {
-      for (size_t i = 0; i < call_.operands.size(); ++i) {
-        if (call_.operand_geometries[i].dtype == wanted.geometry.dtype &&
-            call_.try_reuse(*wanted.result, i))
-          break;
-      }
+    return fresh_result(*wanted.result);
+  }
+
+  // A result that the op does not read. That of a pointwise op may replace an operand.
+  at::Tensor fresh_result(size_t result) {
+    for (size_t i = 0; bound_.is_pointwise && may_overwrite_ && i < call_.operands.size(); ++i) {
+      if (call_.operand_geometries[i].dtype == call_.result_geometries[result].dtype)
+        call_.try_reuse(result, i);
     }
-    return result_tensor(call_, *wanted.result);
+    return result_tensor(call_, result);
   }
 
   // Whether it writes into its first argument at indices that are all in range.
@@ -171,7 +175,9 @@ bool BoundOp::operator()(ir::Evaluation& call) const {
   if (checks_data && call.is_after_bad_data) return false;
   const auto try_run = [&](bool may_use_out_form) {
     try {
-      return OpRun(*this, call).run(may_use_out_form);
+      return (loop && loop(call)) ||
+             (own_kernel != nullptr && direct_call->repeat(call, is_pointwise)) ||
+             OpRun(*this, call).run(may_use_out_form);
     } catch (const std::exception&) {
       // The lowering has the error that the user expects, and a result that does no harm.
       if (call.has_reused) throw;

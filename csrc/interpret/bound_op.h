@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "interpret/own_kernels.h"
+#include "ir/primitive.h"
 
 namespace torch_pjrt::interpret {
 
@@ -35,12 +36,15 @@ struct BoundOp {
 
   bool operator()(ir::Evaluation& call) const;
 
+  // Tried first, if there is one: a loop that needs no tensors. It may decline.
+  ir::Primitive::Evaluate loop;
+  std::shared_ptr<DirectCall> direct_call = std::make_shared<DirectCall>();
   c10::OperatorHandle op;
   // The form that writes into memory of ours, if that is no slower.
   std::optional<c10::OperatorHandle> out_form;
   // Some out forms, such as the losses', need to resize their result, and ours cannot grow.
   std::shared_ptr<std::atomic<bool>> out_form_fails = std::make_shared<std::atomic<bool>>(false);
-  // Tried first, if there is one.
+  // Tried before ATen's, if there is one.
   OwnKernel own_kernel = nullptr;
   // Whether ATen's kernel would give another result, as for a random op.
   bool needs_own_kernel = false;

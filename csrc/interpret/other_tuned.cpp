@@ -1,14 +1,17 @@
-// Ops along rows and columns, and GELU, where the tuned kernels are quicker than ATen's.
+// Ops along rows and columns, joins and GELU, where the tuned kernels are quicker than ATen's.
 #include <ATen/ATen.h>
 
 #include <bit>
 
 #include "interpret/tuned.h"
+#include "tensor/tensor.h"
 
 namespace torch_pjrt::interpret {
 namespace {
 
 using at::Tensor;
+
+bool is_contiguous(const ir::Geometry& view) { return view.dense && view.is_stored_row_major(); }
 
 // A call whose arrays are all float32 and contiguous, as rows of one width.
 class Rows {
@@ -18,9 +21,6 @@ class Rows {
 
   bool suit_kernels() const {
     constexpr int64_t kNarrowest = 32;
-    const auto is_contiguous = [](const ir::Geometry& view) {
-      return view.dense && view.is_stored_row_major();
-    };
     return dims_[1] >= kNarrowest && suits_float32_kernels(call_) &&
            std::ranges::all_of(call_.evaluation.operand_geometries, is_contiguous) &&
            std::ranges::all_of(call_.evaluation.result_geometries, is_contiguous);
@@ -37,6 +37,11 @@ class Rows {
   std::array<int64_t, 2> dims_;
 };
 
+void try_to_overwrite_first(const OwnCall& call) {
+  if (call.evaluation.operands[0].data == call.tensor(0).data_ptr())
+    call.evaluation.try_reuse(0, 0);
+}
+
 bool layer_norm(const OwnCall& call) {
   if (call.find("weight") == nullptr || call.find("bias") == nullptr) return false;
   const Rows rows(call, call.tensor(2).numel());
@@ -44,7 +49,7 @@ bool layer_norm(const OwnCall& call) {
   run_kernel(cpu::kLayerNorm,
              {rows.whole(call.tensor(0)), rows.row(call.tensor(2)), rows.row(call.tensor(3))},
              {rows.whole(call.result(0)), rows.column(call.result(1)), rows.column(call.result(2))},
-             {std::bit_cast<int64_t>(call.find("eps")->toDouble())});
+             {std::bit_cast<int64_t>(call.find("eps")->toDouble())}, &call);
   return true;
 }
 
@@ -52,10 +57,12 @@ bool layer_norm_backward(const OwnCall& call) {
   if (call.find("weight") == nullptr || call.evaluation.results.size() != 3) return false;
   const Rows rows(call, call.tensor(5).numel());
   if (!rows.suit_kernels()) return false;
+  try_to_overwrite_first(call);
   run_kernel(cpu::kLayerNormBackward,
              {rows.whole(call.tensor(0)), rows.whole(call.tensor(1)), rows.row(call.tensor(5)),
               rows.column(call.tensor(3)), rows.column(call.tensor(4))},
-             {rows.whole(call.result(0)), rows.row(call.result(1)), rows.row(call.result(2))}, {});
+             {rows.whole(call.result(0)), rows.row(call.result(1)), rows.row(call.result(2))}, {},
+             &call);
   return true;
 }
 
@@ -70,8 +77,9 @@ template <bool kLogarithm>
 bool softmax(const OwnCall& call) {
   const Rows rows = softmax_rows(call);
   if (!rows.suit_kernels()) return false;
+  try_to_overwrite_first(call);
   run_kernel(cpu::kSoftmax, rows.whole(call.tensor(0)), rows.whole(call.result(0)),
-             {kLogarithm ? 1 : 0});
+             {kLogarithm ? 1 : 0}, &call);
   return true;
 }
 
@@ -79,10 +87,9 @@ template <bool kLogarithm>
 bool softmax_backward(const OwnCall& call) {
   const Rows rows = softmax_rows(call);
   if (!rows.suit_kernels()) return false;
-  if (call.evaluation.operands[0].data == call.tensor(0).data_ptr())
-    call.evaluation.try_reuse(0, 0);
+  try_to_overwrite_first(call);
   run_kernel(cpu::kSoftmaxBackward, {rows.whole(call.tensor(0)), rows.whole(call.tensor(1))},
-             rows.whole(call.result(0)), {kLogarithm ? 1 : 0});
+             rows.whole(call.result(0)), {kLogarithm ? 1 : 0}, &call);
   return true;
 }
 
@@ -96,7 +103,7 @@ bool sum(const OwnCall& call) {
   const int64_t columns = c10::multiply_integers(x.sizes().slice(axes.size()));
   const Rows rows(call, columns);
   if (!rows.suit_kernels() || !cpu::suits_column_sums(x.numel() / columns, columns)) return false;
-  run_kernel(cpu::kColumnSums, rows.whole(x), rows.row(call.result(0)), {});
+  run_kernel(cpu::kColumnSums, rows.whole(x), rows.row(call.result(0)), {}, &call);
   return true;
 }
 
@@ -117,7 +124,31 @@ bool gelu(const OwnCall& call) {
   c10::SmallVector<cpu::Array, 2> operands = {flat(call.tensor(0))};
   if (kBackward) operands.push_back(flat(call.tensor(1)));
   run_kernel(kBackward ? cpu::kGeluBackward : cpu::kGelu, operands, flat(call.result(0)),
-             {call.find("approximate")->toStringView() == "tanh" ? 1 : 0});
+             {call.find("approximate")->toStringView() == "tanh" ? 1 : 0}, &call);
+  return true;
+}
+
+// ATen's is as quick, unless the result is large and is made of long pieces.
+bool concatenate(const OwnCall& call) {
+  constexpr int64_t kSmallestResult = int64_t{1} << 20;
+  constexpr int64_t kShortestPiece = 1024;
+  constexpr size_t kMostParts = 16;
+  const ir::Evaluation& evaluation = call.evaluation;
+  const ir::Geometry& result = evaluation.result_geometries[0];
+  if (!evaluation.target.cpu_kernels || call.op.schema().is_mutable() ||
+      result.extent < kSmallestResult || !is_contiguous(result))
+    return false;
+  const int64_t axis = c10::maybe_wrap_dim(call.arguments[1].toInt(), std::ssize(result.sizes));
+  const int64_t rows = product(pick(result.sizes, range(0, axis)));
+  std::vector<Tensor> parts = call.arguments[0].toTensorVector();
+  const at::ScalarType dtype = tensor::to_scalar_type(result.dtype);
+  const auto is_plain = [&](const Tensor& x) {
+    return x.is_contiguous() && x.scalar_type() == dtype && !x.is_conj() && !x.is_neg() &&
+           x.numel() * x.element_size() >= rows * kShortestPiece;
+  };
+  if (parts.size() > kMostParts || !std::ranges::all_of(parts, is_plain)) return false;
+  for (Tensor& part : parts) part = part.view({rows, -1});
+  run_on_tensors(cpu::kConcatenate, parts, call.result(0).view({rows, -1}), {}, &call);
   return true;
 }
 
@@ -152,6 +183,7 @@ void add_other_tuned_kernels(OwnKernels& kernels) {
   kernels["aten::sum"] = sum;
   kernels["aten::gelu"] = gelu<false>;
   kernels["aten::gelu_backward"] = gelu<true>;
+  kernels["aten::cat"] = concatenate;
   kernels["aten::sort"] = sort;
 }
 

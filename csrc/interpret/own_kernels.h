@@ -7,6 +7,7 @@
 
 #include <map>
 
+#include "interpret/direct_call.h"
 #include "ir/evaluation.h"
 
 namespace torch_pjrt::interpret {
@@ -24,6 +25,7 @@ struct OwnCall {
   // The tensor to fill for one of the returned values.
   c10::function_ref<at::Tensor(size_t)> result;
   ir::Evaluation& evaluation;
+  DirectCall& direct_call;
 };
 
 // Returns false, having written nothing, for arguments that it does not serve.

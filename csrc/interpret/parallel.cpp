@@ -1,6 +1,7 @@
 #include "interpret/parallel.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -18,6 +19,17 @@ void in_parallel(int64_t count, c10::function_ref<void(int64_t)> work) {
     for (int64_t i = 0; i < size; ++i) work(data[0] - first + i);
   };
   at::TensorIterator::borrowing_nullary_op(tasks).for_each(loop, /*grain_size=*/1);
+}
+
+const cpu::ThreadPool& aten_threads() {
+  class AtenThreads final : public cpu::ThreadPool {
+    int64_t size() const override { return at::get_num_threads(); }
+    void run(int64_t count, const std::function<void(int64_t)>& work) const override {
+      in_parallel(count, work);
+    }
+  };
+  static const AtenThreads& threads = *new AtenThreads();
+  return threads;
 }
 
 void release_threads_of_autograd() {

@@ -54,21 +54,22 @@ bool suits_matmul_kernel(const OwnCall& call, const Tensor& a, const Tensor& b) 
          is_summed_in_float32(a) && !is_left_to_amx(call, b, a.size(-2)) && allows_kernels(call);
 }
 
-void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias = {},
+                   const OwnCall* whole = nullptr) {
   const Matrices left(a);
   const Matrices right(b);
   c10::SmallVector<cpu::Array, 3> operands = {left.array(), right.array()};
   if (bias.defined())
     operands.push_back({bias.data_ptr(), tensor::to_dtype(bias.scalar_type()), bias.sizes()});
   run_kernel(cpu::kMatmul, operands, Matrices(out).array(),
-             {left.is_transposed ? 1 : 0, right.is_transposed ? 1 : 0});
+             {left.is_transposed ? 1 : 0, right.is_transposed ? 1 : 0}, whole);
 }
 
 bool multiply(const OwnCall& call) {
   if (!suits_matmul_kernel(call, call.tensor(0), call.tensor(1))) return false;
   const Tensor wanted = call.result(0);
   const KernelResult result(wanted, rounded_type(wanted));
-  multiply_into(result.written, call.tensor(0), call.tensor(1));
+  multiply_into(result.written, call.tensor(0), call.tensor(1), {}, &call);
   result.finish();
   return true;
 }
@@ -83,8 +84,12 @@ bool add_product(const OwnCall& call) {
   const bool is_bias = self.dim() == 1 && self.size(0) == b.size(-1) && self.is_contiguous();
   const Tensor wanted = call.result(0);
   const KernelResult result(wanted, is_bias ? rounded_type(wanted) : at::kFloat);
-  multiply_into(result.written, call.tensor(1), b, is_bias ? self : Tensor());
-  if (!is_bias) result.written.add_(self);
+  if (is_bias) {
+    multiply_into(result.written, call.tensor(1), b, self, &call);
+  } else {
+    multiply_into(result.written, call.tensor(1), b);
+    result.written.add_(self);
+  }
   result.finish();
   return true;
 }
@@ -144,7 +149,8 @@ bool attend(const OwnCall& call) {
   const cpu::Kernel& forward = is_thin ? cpu::kThinAttention : cpu::kAttention;
   run_on_tensors(kBackward ? cpu::kAttentionBackward : forward, operands, written,
                  {std::bit_cast<int64_t>(factor), call.find("is_causal")->toBool() ? 1 : 0,
-                  mask != nullptr ? 1 : 0});
+                  mask != nullptr ? 1 : 0},
+                 &call);
   for (const KernelResult& result : results) result.finish();
   return true;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "interpret/small_arithmetic.h"
+#include "interpret/arithmetic.h"
 #include "interpret/small_rows.h"
 
 namespace torch_pjrt::interpret {
@@ -34,9 +34,8 @@ void binary_loop(ir::Evaluation& call, const Sides& sides) {
       data[i] = &numbers[i];
     }
   }
-  using Result = std::invoke_result_t<Function, Number, Number>;
-  auto* const out = reinterpret_cast<Result*>(call.allocate(0));
-  const int64_t count = call.result_geometries[0].extent / static_cast<int64_t>(sizeof(Result));
+  auto* const out = reinterpret_cast<bool*>(call.allocate(0));
+  const int64_t count = call.result_geometries[0].extent;
   for (int64_t i = 0; i < count; ++i)
     out[i] = Function()(data[0][i * sides[0].step], data[1][i * sides[1].step]);
 }
@@ -51,19 +50,12 @@ BinaryLoop comparison_named(std::string_view name) {
   return name == "ge" ? binary_loop<Number, std::greater_equal<>> : nullptr;
 }
 
-BinaryLoop loop_named(std::string_view name, DType common, DType result) {
-  if (result == DType::kBool) {
-    if (common == DType::kF32) return comparison_named<float>(name);
-    if (common == DType::kI64) return comparison_named<int64_t>(name);
-    if (common != DType::kBool) return nullptr;
-    if (name == "bitwise_and") return binary_loop<uint8_t, std::logical_and<>>;
-    return name == "bitwise_or" ? binary_loop<uint8_t, std::logical_or<>> : nullptr;
-  }
-  if (common != DType::kF32 || result != common) return nullptr;
-  if (name == "add") return binary_loop<float, std::plus<>>;
-  if (name == "sub") return binary_loop<float, std::minus<>>;
-  if (name == "mul") return binary_loop<float, std::multiplies<>>;
-  return name == "div" ? binary_loop<float, std::divides<>> : nullptr;
+BinaryLoop loop_named(std::string_view name, DType common) {
+  if (common == DType::kF32) return comparison_named<float>(name);
+  if (common == DType::kI64) return comparison_named<int64_t>(name);
+  if (common != DType::kBool) return nullptr;
+  if (name == "bitwise_and") return binary_loop<uint8_t, std::logical_and<>>;
+  return name == "bitwise_or" ? binary_loop<uint8_t, std::logical_or<>> : nullptr;
 }
 
 std::optional<Side> side_of(const BoundOp& bound, const BoundOp::Hole& hole, DType common,
@@ -78,20 +70,18 @@ std::optional<Side> side_of(const BoundOp& bound, const BoundOp::Hole& hole, DTy
   return Side{.operand = given.operand, .step = is_single ? 0 : 1};
 }
 
-// The op takes (self, other), and perhaps a factor for the other.
+// The op takes (self, other), and gives flags.
 ir::Primitive::Evaluate binary_evaluation(const BoundOp& bound, std::string_view name, DType common,
                                           const ir::Geometry& result) {
-  const size_t count = bound.holes.size();
-  const BinaryLoop loop = loop_named(name, common, result.dtype);
-  if (loop == nullptr || count != bound.arguments.size() || count < 2 ||
-      (count > 2 && (count != 3 || bound.holes[2].kind != BoundOp::Hole::kNumber))) {
+  const BinaryLoop loop = loop_named(name, common);
+  if (loop == nullptr || result.dtype != DType::kBool || bound.holes.size() != 2 ||
+      bound.arguments.size() != 2) {
     return nullptr;
   }
   const std::optional<Side> self = side_of(bound, bound.holes[0], common, result);
   const std::optional<Side> other = side_of(bound, bound.holes[1], common, result);
   if (!self || !other) return nullptr;
   return [=, sides = Sides{*self, *other}](ir::Evaluation& call) {
-    if (count == 3 && call.scalars.back().as<double>() != 1) return bound(call);
     loop(call, sides);
     return true;
   };
@@ -112,7 +102,9 @@ bool reduce_flags(ir::Evaluation& call) {
   return true;
 }
 
-ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
+}  // namespace
+
+ir::Primitive::Evaluate loop_for(const BoundOp& bound, DType common) {
   const auto is_unusual = [](const BoundOp::Tensor& each) {
     return each.is_conj || each.is_neg || each.geometry.extent == 0;
   };
@@ -141,13 +133,6 @@ ir::Primitive::Evaluate small_evaluation(const BoundOp& bound, DType common) {
     return name == "all" ? reduce_flags<true> : reduce_flags<false>;
   }
   return binary_evaluation(bound, name, common, result);
-}
-
-}  // namespace
-
-ir::Primitive::Evaluate evaluation_of(BoundOp bound, DType common) {
-  ir::Primitive::Evaluate small = small_evaluation(bound, common);
-  return small ? std::move(small) : std::move(bound);
 }
 
 }  // namespace torch_pjrt::interpret

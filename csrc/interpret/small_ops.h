@@ -7,8 +7,7 @@
 
 namespace torch_pjrt::interpret {
 
-// The evaluation of the call: by a loop if one serves, else by ATen. `common` is the dtype that its
-// operands are promoted to.
-ir::Primitive::Evaluate evaluation_of(BoundOp bound, DType common);
+// Null if none serves. `common` is the dtype that the operands are promoted to.
+ir::Primitive::Evaluate loop_for(const BoundOp& bound, DType common);
 
 }  // namespace torch_pjrt::interpret

@@ -50,7 +50,7 @@ Evaluate row_product(const BoundOp& bound, bool has_bias) {
     return nullptr;
   }
   return [=, strides = weight.strides](ir::Evaluation& call) {
-    if (!call.target.cpu_kernels || !std::ranges::all_of(call.scalars, is_one)) return bound(call);
+    if (!call.target.cpu_kernels || !std::ranges::all_of(call.scalars, is_one)) return false;
     float* const out = result_floats(call);
     cpu::multiply_vector({call.operands[first].data, DType::kF32, depth, 1},
                          {call.operands[first + 1].data, DType::kF32, strides[0], strides[1]},
@@ -71,10 +71,10 @@ Evaluate row_gather(const BoundOp& bound) {
       !std::equal(index.sizes.begin(), index.sizes.end() - 1, source.sizes.begin())) {
     return nullptr;
   }
-  return [bound, width = source.sizes.back(), picks = index.sizes.back()](ir::Evaluation& call) {
+  return [width = source.sizes.back(), picks = index.sizes.back()](ir::Evaluation& call) {
     const std::span<const int64_t> places = elements_of<int64_t>(call, 1);
     const auto is_outside = [&](int64_t place) { return place < 0 || place >= width; };
-    if (call.is_after_bad_data || std::ranges::any_of(places, is_outside)) return bound(call);
+    if (std::ranges::any_of(places, is_outside)) return false;
     const std::span<const float> x = elements_of<float>(call, 0);
     float* const out = result_floats(call);
     for (int64_t i = 0; i < std::ssize(places); ++i) out[i] = x[i / picks * width + places[i]];

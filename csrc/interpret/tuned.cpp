@@ -1,7 +1,6 @@
 #include "interpret/tuned.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 
 #include "interpret/parallel.h"
 #include "tensor/tensor.h"
@@ -11,32 +10,28 @@ namespace {
 
 using at::Tensor;
 
-class AtenThreads final : public cpu::ThreadPool {
- public:
-  int64_t size() const override { return at::get_num_threads(); }
-  void run(int64_t count, const std::function<void(int64_t)>& work) const override {
-    in_parallel(count, work);
+c10::SmallVector<cpu::Array, 10> arrays_of(at::TensorList tensors) {
+  c10::SmallVector<cpu::Array, 10> arrays;
+  for (const Tensor& each : tensors) {
+    arrays.push_back({each.data_ptr(), tensor::to_dtype(each.scalar_type()), each.sizes()});
+    if (!each.is_contiguous()) arrays.back().strides = each.strides();
   }
-};
+  return arrays;
+}
 
 }  // namespace
 
 void run_kernel(const cpu::Kernel& kernel, c10::ArrayRef<cpu::Array> operands,
-                c10::ArrayRef<cpu::Array> results, c10::IntArrayRef config) {
-  kernel({operands, results, config, AtenThreads()});
+                c10::ArrayRef<cpu::Array> results, c10::IntArrayRef config, const OwnCall* whole) {
+  const cpu::KernelCall call{operands, results, config, aten_threads()};
+  kernel(call);
+  if (whole != nullptr && !whole->op.schema().is_mutable())
+    whole->direct_call.remember(kernel, call, whole->evaluation);
 }
 
 void run_on_tensors(const cpu::Kernel& kernel, at::TensorList operands, at::TensorList results,
-                    c10::IntArrayRef config) {
-  const auto arrays_of = [](at::TensorList tensors) {
-    c10::SmallVector<cpu::Array, 10> arrays;
-    for (const Tensor& each : tensors) {
-      arrays.push_back({each.data_ptr(), tensor::to_dtype(each.scalar_type()), each.sizes()});
-      if (!each.is_contiguous()) arrays.back().strides = each.strides();
-    }
-    return arrays;
-  };
-  run_kernel(kernel, arrays_of(operands), arrays_of(results), config);
+                    c10::IntArrayRef config, const OwnCall* whole) {
+  run_kernel(kernel, arrays_of(operands), arrays_of(results), config, whole);
 }
 
 bool allows_kernels(const OwnCall& call) {

@@ -89,10 +89,13 @@ class Interpreter {
       while (compiled != how_.compiled.rend() && compiled->begin > position) ++compiled;
       const Node& node = graph_.nodes[position];
       const ir::Primitive& primitive = *node.primitive;
+      if (compiled != how_.compiled.rend() && position < compiled->end) continue;
       const bool is_collective = primitive.has_effect() && primitive.works_in_place;
-      if ((!is_collective && !primitive.is_join) || slot(node.first_result).donor == ir::kNoRef ||
-          (compiled != how_.compiled.rend() && position < compiled->end))
+      if (!is_collective && !primitive.is_join) {
+        hand_place_to_operand(node);
         continue;
+      }
+      if (slot(node.first_result).donor == ir::kNoRef) continue;
       int64_t place = 0;
       for (size_t i = 0; i < primitive.operands.size(); place += primitive.operands[i++].extent) {
         const Ref ref = graph_.operands_of(node)[i];
@@ -107,6 +110,23 @@ class Interpreter {
         }
       }
     }
+  }
+
+  // A node that overwrites its only operand, as when DDP scales a gradient, finds it in place.
+  void hand_place_to_operand(const Node& node) {
+    const ir::Primitive& primitive = *node.primitive;
+    if (!primitive.works_in_place || primitive.operands.size() != 1 ||
+        primitive.results.size() != 1)
+      return;
+    const Ref ref = graph_.operands_of(node)[0];
+    Slot& result = slot(node.first_result);
+    if (result.joined == ir::kNoRef || ir::is_input(ref) || !lifetimes_.is_read_once(ref) ||
+        slot(ref).type->bytes() != primitive.operands[0].extent ||
+        slot(ref).type->dtype != result.type->dtype ||
+        !primitive.operands[0].lies_like(primitive.results[0]))
+      return;
+    slot(ref).joined = std::exchange(result.joined, ir::kNoRef);
+    slot(ref).place = result.place;
   }
 
   std::optional<Outcome> run_nodes(const InterpreterHooks& hooks, bool may_wait) {

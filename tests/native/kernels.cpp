@@ -191,7 +191,8 @@ void test_rows(const Draw& up_to) {
   expect_total(run_on_ones(kAddRows, {pair, pair, column, column, column}, {pair}),
                row[0] * (2 + column[0]));
   expect_all(run_on_ones(kTranspose, {cube}, {pick(cube, {0, 2, 1})}), 1);
-  expect_all(run_on_ones(kConcatenate, {all, all}, {{all[0], 2 * all[1]}}), 1);
+  const Dims wide = {all[0], 250 + all[1]};
+  expect_all(run_on_ones(kConcatenate, {all, wide}, {{all[0], all[1] + wide[1]}}), 1);
   const Dims lines = {cube[0], 2, up_to(2) == 1 ? 1 : row[0]};
   expect_total(run_on_ones(kResample, {lines, row, row, row}, {lines}),
                cube[0] * row[0] * lines[2]);

@@ -1,9 +1,10 @@
-#include "interpret/small_arithmetic.h"
+#include "interpret/arithmetic.h"
 
 #include <algorithm>
 #include <map>
 
 #include "cpu/arithmetic.h"
+#include "interpret/parallel.h"
 
 namespace torch_pjrt::interpret {
 namespace {
@@ -45,6 +46,12 @@ std::optional<int64_t> joint_stride(const ir::Geometry& view, const ir::Geometry
   return innermost.value_or(0);
 }
 
+// One of an evaluation's operands, or of its scalars.
+struct Source {
+  size_t index;
+  bool is_scalar;
+};
+
 // The operands as matrices, without their data.
 struct Layout {
   std::vector<cpu::Matrix> operands;
@@ -77,21 +84,31 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
     return view.dtype == DType::kF32 || view.dtype == DType::kBF16;
   };
   const Form* const form = form_named(name);
-  if (form == nullptr || !has_usual_type(result) ||
-      result.stored.numel() > cpu::kMostArithmeticElements)
-    return nullptr;
+  if (form == nullptr || !has_usual_type(result)) return nullptr;
   const size_t end = form->first + form->count;
   const bool has_number = form->number != 0;
-  if (bound.holes.size() != end + (has_number ? 1 : 0) ||
+  // An `out` argument only says where the result goes.
+  const size_t outs = bound.op.schema().arguments().back().is_out() ? 1 : 0;
+  if (bound.holes.size() != end + (has_number ? 1 : 0) + outs ||
       (form->op != Arithmetic::kConvert && bound.holes.size() != bound.arguments.size()) ||
-      (has_number && bound.holes.back().kind != BoundOp::Hole::kNumber) ||
-      c10::isComplexType(has_number ? bound.holes.back().dtype : at::kFloat)) {
+      (has_number && (bound.holes[end].kind != BoundOp::Hole::kNumber ||
+                      c10::isComplexType(bound.holes[end].dtype)))) {
     return nullptr;
   }
+  static const ir::Geometry& single = *new auto(ir::Geometry::contiguous({DType::kF32, {}}));
   std::vector<const ir::Geometry*> views;
-  std::vector<size_t> operands;
+  std::vector<Source> sources;
   for (const BoundOp::Hole& hole : std::span(bound.holes).subspan(form->first, form->count)) {
-    if (hole.kind != BoundOp::Hole::kTensor) return nullptr;
+    if (hole.kind != BoundOp::Hole::kTensor) {
+      // For bfloat16, some of the CPU's ops round the number first and others do not.
+      if (form->count != 2 || result.dtype != DType::kF32 || hole.dtype == at::kUInt64 ||
+          c10::isComplexType(hole.dtype)) {
+        return nullptr;
+      }
+      views.push_back(&single);
+      sources.push_back({hole.index, true});
+      continue;
+    }
     const BoundOp::Tensor& given = bound.tensors[hole.index];
     // A copy within one type must keep a NaN's bits. The CPU rounds some mixed operands first.
     const bool converts = given.geometry.dtype != result.dtype;
@@ -99,21 +116,31 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
         converts != (form->op == Arithmetic::kConvert))
       return nullptr;
     views.push_back(&given.geometry);
-    operands.push_back(*given.operand);
+    sources.push_back({*given.operand, false});
   }
   const std::optional<Layout> layout = layout_of(views, result);
   if (!layout) return nullptr;
-  return [=, layout = *layout,
-          rows = result.stored.numel() / layout->columns](ir::Evaluation& call) {
-    if (has_number && call.scalars.back().as<double>() != form->number) return bound(call);
+  const int64_t rows = result.stored.numel() / layout->columns;
+  // Beyond a tile, ATen is quicker wherever operands would have to be widened or repeated first.
+  if (result.stored.numel() > cpu::kTileElements && (rows != 1 || views[0]->dtype != DType::kF32))
+    return nullptr;
+  return [=, layout = *layout](ir::Evaluation& call) {
+    if (has_number && call.scalars.back().as<double>() != form->number) return false;
     std::array<cpu::Matrix, 2> matrices{};
-    for (size_t i = 0; i < operands.size(); ++i) {
+    std::array<float, 2> numbers{};
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const auto [index, is_scalar] = sources[i];
       matrices.at(i) = layout.operands[i];
-      matrices.at(i).data = call.operands[operands[i]].data;
-      if (form->op != Arithmetic::kConvert) call.try_reuse(0, operands[i]);
+      if (is_scalar) {
+        numbers.at(i) = call.scalars[index].as<float>();
+        matrices.at(i).data = &numbers.at(i);
+      } else {
+        matrices.at(i).data = call.operands[index].data;
+        if (form->op != Arithmetic::kConvert) call.try_reuse(0, index);
+      }
     }
-    cpu::apply_arithmetic(form->op, std::span(matrices).first(operands.size()), rows,
-                          layout.columns, {call.allocate(0), call.result_geometries[0].dtype, {}});
+    cpu::apply_arithmetic(form->op, std::span(matrices).first(sources.size()), rows, layout.columns,
+                          {call.allocate(0), call.result_geometries[0].dtype, {}}, aten_threads());
     return true;
   };
 }
