@@ -62,6 +62,17 @@ def test_arithmetic_with_numbers_and_given_outputs_gives_the_cpus_bits(count):
     same(program(x.to("xla")), program(x), rtol=0, atol=0)
 
 
+def test_a_float64_number_on_the_host_is_not_rounded_before_it_meets_one_on_the_device():
+    def program(device):
+        one, near_one = (
+            torch.tensor(1.0, device=device),
+            torch.tensor(1 + 1e-10, dtype=torch.double),
+        )
+        return torch.sub(one, near_one, out=one.clone()), one.sub_(near_one)
+
+    same(program("xla"), program("cpu"), rtol=0, atol=0)
+
+
 def attend(a, b, **options):
     q, k, v = (
         each.view(2, 32, 2, 16).transpose(1, 2) for each in (a[:, :32], b[:, 32:], a[:, 32:])

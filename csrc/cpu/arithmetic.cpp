@@ -57,6 +57,11 @@ void compute_tile(Arithmetic op, const float* a, Second b, int64_t count, float*
 
 void apply_arithmetic(Arithmetic op, std::span<const Matrix> operands, int64_t rows,
                       int64_t columns, const Array& result, const ThreadPool& threads) {
+  Repeated second{};
+  if (operands.size() == 2) {
+    with_elements(operands[1].data, operands[1].dtype,
+                  [&](const auto* data) { second.number = widen(*data); });
+  }
   const auto compute_tiles = [&](Range tiles) {
     alignas(64) std::array<std::array<float, kTileElements>, 2> buffers;
     for (int64_t tile = tiles.start; tile < tiles.end(); ++tile) {
@@ -71,9 +76,6 @@ void apply_arithmetic(Arithmetic op, std::span<const Matrix> operands, int64_t r
       if (operands.size() == 2 && (operands[1].row != 0 || operands[1].column != 0)) {
         compute_tile(op, first, load(1), count, to);
       } else {
-        Repeated second{};
-        with_elements(operands.back().data, operands.back().dtype,
-                      [&](const auto* data) { second.number = widen(*data); });
         compute_tile(op, first, second, count, to);
       }
       store_block({op == Arithmetic::kConvert ? first : to, count, 1}, 1, count, nullptr, result,

@@ -69,7 +69,7 @@ Miniature::Miniature(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> v
     (sizes_in(argument, values[i]).empty() ? other_numbers : sizes)
         .insert(numbers.begin(), numbers.end());
   }
-  // The tensors of a list may have any number of sizes, and need not divide each other.
+  // The sizes in a list need not divide each other, and their common multiples would be huge.
   const bool has_list = std::ranges::any_of(values, &c10::IValue::isTensorList);
   int64_t latest = 1;
   for (int64_t size : sizes) {
@@ -77,12 +77,8 @@ Miniature::Miniature(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> v
     // From three on, there is room for a stride that lies between two others.
     if (size > 2) latest = std::max<int64_t>(latest, 2);
     int64_t step = 1;
-    for (const auto& [other, small] : small_sizes_) {
-      if (has_list || size % other != 0) continue;
-      // Common multiples grow fast. Without one, the call may be refused, and is probed otherwise.
-      const int64_t common = std::lcm(step, small);
-      if ((latest / common + 1) * common / 2 <= size) step = common;
-    }
+    for (const auto& [other, small] : small_sizes_)
+      step = !has_list && size % other == 0 ? std::lcm(step, small) : step;
     latest = (latest / step + 1) * step;
     while (other_numbers.contains(latest)) latest += step;
     small_sizes_[size] = latest;

@@ -1,6 +1,6 @@
 // A miniature is a call with every size replaced by a small one. Sizes that are equal stay equal,
-// and they keep their order and their divisors, so a kernel finds the same faults with it. Its
-// tensors lie in memory in the same way, so its results do too.
+// and they keep their order and, unless it has a list of tensors, their divisors. So a kernel finds
+// the same faults with it. Its tensors lie in memory in the same way, so its results do too.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

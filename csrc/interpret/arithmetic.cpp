@@ -79,18 +79,23 @@ std::optional<Layout> layout_of(const std::vector<const ir::Geometry*>& views,
 }  // namespace
 
 ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_view name,
-                                              const ir::Geometry& result) {
+                                              DType common, const ir::Geometry& result) {
   const auto has_usual_type = [](const ir::Geometry& view) {
     return view.dtype == DType::kF32 || view.dtype == DType::kBF16;
   };
   const Form* const form = form_named(name);
   if (form == nullptr || !has_usual_type(result)) return nullptr;
   const size_t end = form->first + form->count;
-  const bool has_number = form->number != 0;
+  // The further argument is fixed, as an exponent is, or is given anew at each evaluation.
+  const bool is_fixed =
+      form->number != 0 && end < bound.arguments.size() && bound.arguments[end].isScalar();
+  const bool has_number = form->number != 0 && !is_fixed;
   // An `out` argument only says where the result goes.
   const size_t outs = bound.op.schema().arguments().back().is_out() ? 1 : 0;
   if (bound.holes.size() != end + (has_number ? 1 : 0) + outs ||
-      (form->op != Arithmetic::kConvert && bound.holes.size() != bound.arguments.size()) ||
+      (form->op != Arithmetic::kConvert &&
+       bound.holes.size() + (is_fixed ? 1 : 0) != bound.arguments.size()) ||
+      (is_fixed && !bound.arguments[end].toScalar().equal(form->number)) ||
       (has_number && (bound.holes[end].kind != BoundOp::Hole::kNumber ||
                       c10::isComplexType(bound.holes[end].dtype)))) {
     return nullptr;
@@ -101,8 +106,8 @@ ir::Primitive::Evaluate arithmetic_evaluation(const BoundOp& bound, std::string_
   for (const BoundOp::Hole& hole : std::span(bound.holes).subspan(form->first, form->count)) {
     if (hole.kind != BoundOp::Hole::kTensor) {
       // For bfloat16, some of the CPU's ops round the number first and others do not.
-      if (form->count != 2 || result.dtype != DType::kF32 || hole.dtype == at::kUInt64 ||
-          c10::isComplexType(hole.dtype)) {
+      if (form->count != 2 || result.dtype != DType::kF32 || common != DType::kF32 ||
+          hole.dtype == at::kUInt64 || c10::isComplexType(hole.dtype)) {
         return nullptr;
       }
       views.push_back(&single);

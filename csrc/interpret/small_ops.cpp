@@ -118,7 +118,7 @@ ir::Primitive::Evaluate loop_for(const BoundOp& bound, DType common) {
   std::string_view name = bound.op.operator_name().name;
   name.remove_prefix(name.rfind(':') + 1);
   if (name.ends_with('_')) name.remove_suffix(1);
-  if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, result))
+  if (ir::Primitive::Evaluate vectorized = arithmetic_evaluation(bound, name, common, result))
     return vectorized;
   if (ir::Primitive::Evaluate by_rows = row_evaluation(bound, name)) return by_rows;
   if (std::ranges::any_of(bound.tensors, is_large)) return nullptr;
