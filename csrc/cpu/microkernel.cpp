@@ -60,8 +60,7 @@ template <typename Terms, int kRows, int kVectors>
       add_term(right);
   };
   if (block.prefetches != nullptr) {
-    const int64_t early = std::max<int64_t>(block.depth - kLastTerms, 0);
-    int64_t fetches = early / kTermsPerFetch;
+    int64_t fetches = block.depth / kTermsPerFetch;
     const auto add_terms_fetching = [&](Lines lines) __attribute__((always_inline)) {
       const int64_t count = std::min(fetches, lines.size());
       fetches -= count;
@@ -76,8 +75,10 @@ template <typename Terms, int kRows, int kVectors>
     for (Lines& lines : block.prefetches->blocks) {
       if (lines.size() != 0 && fetches != 0) lines = add_terms_fetching(lines);
     }
-    if (block.prefetches->includes_sums) {
-      add_terms_before(early);
+    // That pays for a wide tile that has had time to spare.
+    if (kLanes == 16 && block.prefetches->includes_sums &&
+        fetches * kTermsPerFetch >= 4 * kLastTerms) {
+      add_terms_before(block.depth - kLastTerms);
       const float* place = out;
 #pragma GCC unroll 6
       for (int i = 0; i < kRows; ++i, place += block.sums_row) {

@@ -80,7 +80,7 @@ void transpose_by_sixteens(Strided from, int64_t rows, int64_t columns, float* t
 #pragma GCC unroll 4
     for (int round = 0; round < 4; ++round) {
 #pragma GCC unroll 8
-      for (int k = 0; k < 8; ++k) {
+      for (int64_t k = 0; k < 8; ++k) {
         b[2 * k] = __builtin_shufflevector(a[k], a[k + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21,
                                            6, 22, 7, 23);
         b[2 * k + 1] = __builtin_shufflevector(a[k], a[k + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
