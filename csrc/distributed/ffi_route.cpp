@@ -111,11 +111,17 @@ Ops call_in_order(LoweringContext& context, Ops operands, hlo::CustomCall call) 
   return results;
 }
 
+bool is_row_major(std::span<const ir::Geometry> parts) {
+  return parts.size() == 1 && parts[0].is_stored_row_major();
+}
+
+// Whether the operands are one array, whose bytes can be sent as they lie.
+bool has_plain_operand(const ir::Evaluation& call) {
+  return is_row_major(call.operand_geometries) && call.operand_geometries[0].dense;
+}
+
 void evaluate_collective(ir::Evaluation& call, const transport::Collective& collective,
                          const Type& output, bool in_place) {
-  const auto is_row_major = [](std::span<const ir::Geometry> parts) {
-    return parts.size() == 1 && std::ranges::is_sorted(parts[0].stored_order);
-  };
   // A result that is one row-major array needs no copy.
   const bool is_direct =
       is_row_major(call.result_geometries) &&
@@ -124,9 +130,7 @@ void evaluate_collective(ir::Evaluation& call, const transport::Collective& coll
   const auto buffers = std::make_shared<std::array<pjrt::Buffer, 2>>();
   auto& [input, fresh] = *buffers;
   // Nor does such an operand, unless it is to be overwritten.
-  call.reads_until_finish = !in_place && call.operands.size() == 1 &&
-                            call.operand_geometries[0].lies_like(
-                                ir::Geometry::contiguous(call.operand_geometries[0].type()));
+  call.reads_until_finish = !in_place && has_plain_operand(call);
   if (in_place ? !is_direct : !call.reads_until_finish) input = joined_operands(call, output.dtype);
   if (!is_direct && (!in_place || call.operands.empty()))
     fresh = pjrt::Buffer::allocate(output.bytes());
@@ -193,8 +197,10 @@ class FfiRoute final : public Route {
     };
     const auto evaluate = [=, count = count_of(arrays.operands)](ir::Evaluation& call) {
       const ScopedSpan span(Row::kCollectives, "send");
+      const pjrt::Buffer joined =
+          has_plain_operand(call) ? pjrt::Buffer() : joined_operands(call, dtype);
       engine().send(call.scalars[1].bits, peer, {call.scalars[0].bits, dtype, count},
-                    joined_operands(call, dtype).data());
+                    joined ? joined.data() : call.operands[0].data);
       return true;
     };
     return one_node({.name = "send", .lower = lower, .evaluate = evaluate}, arrays);
@@ -209,11 +215,14 @@ class FfiRoute final : public Route {
     };
     const auto evaluate = [=, count = count_of(arrays.results)](ir::Evaluation& call) {
       const ScopedSpan span(Row::kCollectives, "wait for recv");
-      const pjrt::Buffer whole =
-          pjrt::Buffer::allocate(std::max<int64_t>(count, 1) * size_of(dtype));
-      engine().receive(call.scalars[2].bits, peer, {call.scalars[0].bits, dtype, count},
-                       call.scalars[1].bits, whole.data());
-      result_splitter(call)(whole.data());
+      transport::Scratch message = engine().take_message(
+          call.scalars[2].bits, peer, {call.scalars[0].bits, dtype, count}, call.scalars[1].bits);
+      if (is_row_major(call.result_geometries)) {  // It replaces even a donated buffer.
+        std::byte* const data = message.release();
+        call.results[0] = {data, pjrt::Buffer::Owner(data, message.get_deleter())};
+      } else {
+        result_splitter(call)(message.get());
+      }
       return true;
     };
     return one_node({.name = "recv", .lower = lower, .evaluate = evaluate}, arrays);

@@ -143,13 +143,18 @@ void Engine::send(GroupId id, int64_t peer, const Envelope& envelope, const void
 
 void Engine::receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t number,
                      void* data) {
+  const Scratch message = take_message(id, peer, envelope, number);
+  if (envelope.count != 0) std::memcpy(data, message.get(), envelope.bytes());
+}
+
+Scratch Engine::take_message(GroupId id, int64_t peer, const Envelope& envelope, int64_t number) {
   Lock lock(mutex_);
   const std::shared_ptr<Member> group = find(id);
   Mailbox& mailbox = group->peers.mailboxes[peer];
   const auto title = [&] { return str_cat("recv #", number + 1, " with tag ", envelope.tag); };
   const auto sender = [&] { return Dims{peer}; };
   drive(lock, *group, {[&] { return mailbox.has(envelope.tag, number); }, title, sender, sender});
-  const Message message = mailbox.take(envelope.tag, number);
+  Message message = mailbox.take(envelope.tag, number);
   const Envelope& sent = message.envelope;
   if (sent.dtype != envelope.dtype || sent.count != envelope.count) {
     const Dims& members = group->membership.members;
@@ -159,8 +164,7 @@ void Engine::receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t
                         name_of(envelope.dtype), " elements"));
     group->check();
   }
-  lock.unlock();
-  if (envelope.count != 0) std::memcpy(data, message.data.get(), envelope.bytes());
+  return std::move(message.data);
 }
 
 int64_t Engine::wait_for_sender(GroupId id, int64_t tag, const Dims& numbers) {

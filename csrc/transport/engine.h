@@ -49,6 +49,8 @@ class Engine {
   void send(GroupId id, int64_t peer, const Envelope& envelope, const void* data);
   // Takes message `number` of those that `peer` sent with the envelope's tag.
   void receive(GroupId id, int64_t peer, const Envelope& envelope, int64_t number, void* data);
+  // The same without a copy. Its memory is from pjrt::allocate_block.
+  Scratch take_message(GroupId id, int64_t peer, const Envelope& envelope, int64_t number);
   // Returns a peer whose message `numbers[peer]` with this tag has arrived.
   int64_t wait_for_sender(GroupId id, int64_t tag, const Dims& numbers);
 
