@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -250,6 +251,17 @@ def test_a_dead_rank_is_named_though_its_address_has_gone(hosts, call):
     run_ranks(
         3, lose_a_host_and_its_address, prepare=hosts(layout), may_die=[1], timeout=60, call=call
     )
+
+
+def test_collectives_across_hosts_that_have_only_ipv6(hosts):
+    layout = (0, 1, 2, 0)
+    network = hosts(layout)
+    if not Path("/proc/net/if_inet6").exists():
+        pytest.skip("this kernel has no IPv6")
+    for host in set(layout):
+        ip(f"-n {network.name}-{host} -4 address flush dev wire")
+        ip(f"-n {network.name}-{host} address add fd77::{host + 1}/64 dev wire nodad")
+    run_ranks(len(layout), exchange_everything, prepare=network, layout=layout)
 
 
 def send_both_ways():
