@@ -1,5 +1,6 @@
 // For a few elements, calling ATen takes ten times as long as the work. So the commonest ops have
-// plain loops here. Each is exact or rounds once, and so gives ATen's bits.
+// plain loops here, and plain arithmetic at any size. Each is exact or rounds once, and so gives
+// ATen's bits.
 #pragma once
 
 #include "interpret/bound_op.h"

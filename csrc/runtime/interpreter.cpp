@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "runtime/cost.h"
-#include "runtime/lifetimes.h"
+#include "runtime/destinations.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -28,6 +28,7 @@ class Interpreter {
         client_(compiler.client),
         stages_(stages),
         lifetimes_(computation),
+        destinations_(plan_destinations(computation, lifetimes_, how_.compiled)),
         results_(graph_.result_count) {
     slots_.reserve(lifetimes_.size());
     for (size_t i = 0; i < arguments.size(); ++i)
@@ -37,13 +38,8 @@ class Interpreter {
         slots_.push_back({&results_[slots_.size() - arguments.size()], &result.stored, true});
     }
     for (const auto& [ref, type, sharding] : computation.outputs) slot(ref).type = &type;
-    for (Ref i = 0; i < std::ssize(arguments); ++i) {
-      if (const std::optional<size_t> output = computation.inputs[i].donated_to) {
-        slot(computation.outputs[*output].ref).donor = ~i;
-        slot(~i).is_promised = true;
-      }
-    }
-    plan_destinations();
+    for (Ref i = 0; i < std::ssize(arguments); ++i)
+      slot(~i).is_promised = computation.inputs[i].donated_to.has_value();
   }
 
   std::optional<Outcome> run(const InterpreterHooks& hooks, bool may_wait) {
@@ -68,11 +64,6 @@ class Interpreter {
     bool is_promised = false;
     // How many async nodes are still reading it.
     int readers = 0;
-    // The input whose buffer it is meant to get.
-    Ref donor = ir::kNoRef;
-    // The result of the join that alone reads it, and its place there.
-    Ref joined = ir::kNoRef;
-    int64_t place = 0;
   };
   struct Unfinished {
     const Node* node;
@@ -80,54 +71,6 @@ class Interpreter {
     std::function<bool()> finishes_soon;
     std::span<const Ref> reads;
   };
-
-  // A donated buffer goes to whatever first makes its bytes, so that a gradient is written straight
-  // into its bucket, and summed there.
-  void plan_destinations() {
-    auto compiled = how_.compiled.rbegin();
-    for (size_t position = graph_.nodes.size(); position-- > 0;) {
-      while (compiled != how_.compiled.rend() && compiled->begin > position) ++compiled;
-      const Node& node = graph_.nodes[position];
-      const ir::Primitive& primitive = *node.primitive;
-      if (compiled != how_.compiled.rend() && position < compiled->end) continue;
-      const bool is_collective = primitive.has_effect() && primitive.works_in_place;
-      if (!is_collective && !primitive.is_join) {
-        hand_place_to_operand(node);
-        continue;
-      }
-      if (slot(node.first_result).donor == ir::kNoRef) continue;
-      int64_t place = 0;
-      for (size_t i = 0; i < primitive.operands.size(); place += primitive.operands[i++].extent) {
-        const Ref ref = graph_.operands_of(node)[i];
-        if (ir::is_input(ref) || !lifetimes_.is_read_once(ref) ||
-            slot(ref).type->bytes() != primitive.operands[i].extent)
-          continue;
-        if (is_collective) {
-          slot(ref).donor = slot(node.first_result).donor;
-        } else if (place % size_of(slot(ref).type->dtype) == 0) {
-          slot(ref).joined = node.first_result;
-          slot(ref).place = place;
-        }
-      }
-    }
-  }
-
-  // A node that overwrites its only operand, as when DDP scales a gradient, finds it in place.
-  void hand_place_to_operand(const Node& node) {
-    const ir::Primitive& primitive = *node.primitive;
-    if (!primitive.works_in_place || primitive.operands.size() != 1 ||
-        primitive.results.size() != 1)
-      return;
-    const Ref ref = graph_.operands_of(node)[0];
-    Slot& result = slot(node.first_result);
-    if (result.joined == ir::kNoRef || ir::is_input(ref) || !lifetimes_.is_read_once(ref) ||
-        slot(ref).type->bytes() != primitive.operands[0].extent ||
-        slot(ref).type->dtype != result.type->dtype ||
-        !primitive.operands[0].lies_like(primitive.results[0]))
-      return;
-    slot(ref).joined = std::exchange(result.joined, ir::kNoRef);
-    slot(ref).place = result.place;
-  }
 
   std::optional<Outcome> run_nodes(const InterpreterHooks& hooks, bool may_wait) {
     static Counter& interpreted = counter("InterpretedOps");
@@ -240,7 +183,7 @@ class Interpreter {
 
   // The buffer that is meant for a result, if it is still there and free from `position` on.
   pjrt::Buffer take_donation(Ref result, size_t position) {
-    const Ref donor = slot(result).donor;
+    const Ref donor = destinations_[result].donor;
     if (donor == ir::kNoRef || !is_free_at(donor, position) || !*slot(donor).buffer) return {};
     client_.map(*slot(donor).buffer);
     return slot(donor).buffer->reuse();
@@ -249,11 +192,11 @@ class Interpreter {
   // Where a result is to be written, if that is planned and free.
   pjrt::Buffer destination(Ref result, size_t position) {
     if (results_[result]) return std::move(results_[result]);
-    const Ref joined = slot(result).joined;
+    const Ref joined = destinations_[result].joined;
     if (joined == ir::kNoRef) return take_donation(result, position);
     if (!results_[joined]) results_[joined] = take_donation(joined, position);
     if (!results_[joined]) return {};
-    std::byte* const data = results_[joined].data() + slot(result).place;
+    std::byte* const data = results_[joined].data() + destinations_[result].place;
     return {data, pjrt::Buffer::Owner(data, [](void* /*borrowed*/) {})};
   }
 
@@ -314,7 +257,7 @@ class Interpreter {
     for (Ref ref = 0; ref < stage.graph.result_count; ++ref) {
       if (!keeps_all && lifetimes_.is_dead_at(first + ref, range.end)) continue;
       const Slot& made = slot(first + ref);
-      const auto donor = inputs.find(made.donor);
+      const auto donor = inputs.find(destinations_[first + ref].donor);
       if (donor != inputs.end() && arguments[~donor->second].is_owned)
         stage.inputs[~donor->second].donated_to = stage.outputs.size();
       stage.outputs.push_back({ref, *made.type});
@@ -377,6 +320,7 @@ class Interpreter {
   const pjrt::Client& client_;
   StageCache& stages_;
   Lifetimes lifetimes_;
+  std::vector<Destination> destinations_;
   std::vector<pjrt::Buffer> results_;
   std::vector<Slot> slots_;
   std::deque<Unfinished> unfinished_;

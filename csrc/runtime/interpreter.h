@@ -3,15 +3,10 @@
 // that are hot, and nodes that decline, it hands to XLA.
 #pragma once
 
+#include "runtime/lifetimes.h"
 #include "runtime/stage_cache.h"
 
 namespace torch_pjrt::runtime {
-
-// The nodes from `begin` up to `end`.
-struct NodeRange {
-  size_t begin;
-  size_t end;
-};
 
 // What the interpreter needs from the library that evaluates ops.
 struct InterpreterHooks {

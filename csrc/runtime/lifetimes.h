@@ -7,6 +7,12 @@
 
 namespace torch_pjrt::runtime {
 
+// The nodes from `begin` up to `end`.
+struct NodeRange {
+  size_t begin;
+  size_t end;
+};
+
 // The values of a computation in one list: its inputs, then its results.
 class Lifetimes {
  public:

@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 #include "compile/inlining.h"
 

@@ -25,6 +25,11 @@ def test_stages_are_made_from_a_computation_alone(tmp_path):
     assert run_native(HERE / "stages.cpp", IR + compiling, "address", tmp_path) == "passed\n"
 
 
+def test_gradients_are_planned_into_their_bucket(tmp_path):
+    sources = [*IR, "runtime/destinations", "runtime/lifetimes"]
+    assert run_native(HERE / "destinations.cpp", sources, "address", tmp_path) == "passed\n"
+
+
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_threads_share_a_tape_and_a_launcher(sanitizer, tmp_path):
     sources = [*IR, "trace/*", "runtime/launcher"]
