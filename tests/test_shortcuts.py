@@ -73,6 +73,17 @@ def test_a_float64_number_on_the_host_is_not_rounded_before_it_meets_one_on_the_
     same(program("xla"), program("cpu"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}], ids=str)
+def test_a_lookups_gradient_has_the_cpus_bits(options):
+    def program(weight, picks):
+        kinds = picks, picks.T, picks.int()[:, ::2], picks[0, 0], picks[:0]
+        looked_up = [F.embedding(each, weight.requires_grad_(), **options) for each in kinds]
+        return [torch.autograd.grad(y, weight, y.detach() * 0.3) for y in looked_up]
+
+    weight, picks = torch.randn(40, 77), torch.randint(40, (30, 50))
+    same(program(weight.to("xla"), picks.to("xla")), program(weight, picks), rtol=0, atol=0)
+
+
 def attend(a, b, **options):
     q, k, v = (
         each.view(2, 32, 2, 16).transpose(1, 2) for each in (a[:, :32], b[:, 32:], a[:, 32:])

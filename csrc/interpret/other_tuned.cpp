@@ -1,4 +1,5 @@
-// Ops along rows and columns, joins and GELU, where the tuned kernels are quicker than ATen's.
+// Ops along rows and columns, joins, GELU and a lookup's gradient, where the tuned kernels are
+// quicker than ATen's.
 #include <ATen/ATen.h>
 
 #include <bit>
@@ -152,6 +153,23 @@ bool concatenate(const OwnCall& call) {
   return true;
 }
 
+// ATen's makes its result in fresh pages, which for a vocabulary takes far longer than the sums.
+bool embedding_backward(const OwnCall& call) {
+  const Tensor& grad = call.tensor(0);
+  if (grad.scalar_type() != at::kFloat || call.find("scale_grad_by_freq")->toBool() ||
+      call.op.schema().is_mutable() || !allows_kernels(call)) {
+    return false;
+  }
+  const Tensor indices = call.tensor(1).to(at::kLong).flatten();
+  const Tensor targets = indices.masked_fill(indices == call.find("padding_idx")->toInt(), -1);
+  const Tensor sums = call.result(0).zero_();
+  run_on_tensors(cpu::kAddRows,
+                 {sums, grad.contiguous().view({targets.numel(), -1}), targets.contiguous(),
+                  at::arange(targets.numel())},
+                 sums, {});
+  return true;
+}
+
 bool sort(const OwnCall& call) {
   constexpr int64_t kShortestRow = 256;
   const Tensor& self = call.tensor(0);
@@ -184,6 +202,7 @@ void add_other_tuned_kernels(OwnKernels& kernels) {
   kernels["aten::gelu"] = gelu<false>;
   kernels["aten::gelu_backward"] = gelu<true>;
   kernels["aten::cat"] = concatenate;
+  kernels["aten::embedding_dense_backward"] = embedding_backward;
   kernels["aten::sort"] = sort;
 }
 
