@@ -29,6 +29,9 @@ using transport::Collective;
 std::atomic<int> failed_device = -1;
 std::atomic<int64_t> communicators_made = 0;
 
+// Growing a key a word at a time takes longer than looking it up.
+constexpr size_t kUsualKeyLength = 48;
+
 enum Call : uint8_t { kCollective, kSend, kReceive };
 
 // The tensors of one call, as a node's operands and results.
@@ -128,10 +131,11 @@ transport::Envelope envelope_of(const at::Tensor& tensor, int64_t tag) {
 }
 
 void count_call(transport::Kind kind) {
-  static constexpr std::array kNames = {"Barrier",   "AllReduce",     "Reduce",
-                                        "Broadcast", "AllGather",     "Gather",
-                                        "Scatter",   "ReduceScatter", "AllToAll"};
-  ++counter(std::string("xla::") + kNames.at(static_cast<size_t>(kind)));
+  static const std::array counters = {
+      &counter("xla::Barrier"),   &counter("xla::AllReduce"),     &counter("xla::Reduce"),
+      &counter("xla::Broadcast"), &counter("xla::AllGather"),     &counter("xla::Gather"),
+      &counter("xla::Scatter"),   &counter("xla::ReduceScatter"), &counter("xla::AllToAll")};
+  ++*counters.at(static_cast<size_t>(kind));
   if (trace::Capture::current() == nullptr) return;
   // In a compiled graph PyTorch/XLA counts them as the functional ops.
   using transport::Kind;
@@ -246,6 +250,7 @@ void Communicator::run(Collective collective, at::TensorList inputs, at::TensorL
   ++collectives_;
   if (like.is_xla()) {
     CacheKey key = {kCollective};
+    key.reserve(kUsualKeyLength);
     collective.append_to(key);
     record(std::move(key), inputs, outputs, {}, [&](Route& route, const Arrays& arrays) {
       return route.collective(collective, arrays);

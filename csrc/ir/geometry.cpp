@@ -4,12 +4,25 @@
 #include <utility>
 
 namespace torch_pjrt::ir {
+namespace {
+
+bool is_row_major(const Dims& sizes, const Dims& strides) {
+  int64_t inside = 1;
+  for (size_t axis = sizes.size(); axis-- > 0; inside *= sizes[axis]) {
+    if (sizes[axis] != 1 && strides[axis] != inside) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 Geometry::Geometry(DType dtype, Dims sizes_in, Dims strides_in)
     : dtype(dtype), sizes(std::move(sizes_in)), strides(std::move(strides_in)) {
   const int64_t rank = std::ssize(sizes);
   stored_order = range(0, rank);
-  if (product(sizes) != 0) {
+  if (is_row_major(sizes, strides)) {  // The usual case needs no sorting.
+    extent = product(sizes) * size_of(dtype);
+  } else if (product(sizes) != 0) {
     Dims moving = range(0, rank);
     std::erase_if(moving, [&](int64_t axis) { return sizes[axis] == 1; });
     Dims by_stride = moving;

@@ -43,7 +43,6 @@ class Interpreter {
   }
 
   std::optional<Outcome> run(const InterpreterHooks& hooks, bool may_wait) {
-    const std::shared_ptr<void> entered = hooks.enter();
     try {
       return run_nodes(hooks, may_wait);
     } catch (const std::exception& error) {
@@ -74,12 +73,15 @@ class Interpreter {
 
   std::optional<Outcome> run_nodes(const InterpreterHooks& hooks, bool may_wait) {
     static Counter& interpreted = counter("InterpretedOps");
+    std::shared_ptr<void> entered;
     while (position_ < graph_.nodes.size()) {
       const bool is_compiled = compiled_ranges_run_ < how_.compiled.size() &&
                                how_.compiled[compiled_ranges_run_].begin == position_;
       const NodeRange range =
           is_compiled ? how_.compiled[compiled_ranges_run_] : NodeRange{position_, position_ + 1};
       if (!may_wait && reads_unfinished(range) && !all_finish_soon()) return std::nullopt;
+      // Effects only move bytes, so a lone collective is spared this.
+      if (!entered && !graph_.nodes[position_].primitive->has_effect()) entered = hooks.enter();
       if (is_compiled) {
         ++compiled_ranges_run_;
         run_compiled(range, how_.verifies);

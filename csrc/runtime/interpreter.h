@@ -10,7 +10,7 @@ namespace torch_pjrt::runtime {
 
 // What the interpreter needs from the library that evaluates ops.
 struct InterpreterHooks {
-  // Prepares the calling thread for evaluations, for as long as the result lives.
+  // Prepares the calling thread to evaluate nodes without effects, for as long as the result lives.
   std::function<std::shared_ptr<void>()> enter;
   // Frees what evaluations have set up for the calling thread, which is idle.
   std::function<void()> rest;
